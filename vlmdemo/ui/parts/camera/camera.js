@@ -3,6 +3,7 @@
 /* global constants, element, Drafts, Live, Pictures */
 const { kind } = constants;
 const JPEG_QUALITY = 0.92;
+const SLOW_FRAME_MS = 3000; // the progress of a quicker frame would only flicker
 const WANTED_SIZE = { width: { ideal: 1920 }, height: { ideal: 1080 } };
 const INSECURE = "Browsers allow the camera only at an https address or at localhost. Open the page there, or attach a photo with the paper clip.";
 const PROBLEMS = {
@@ -11,10 +12,10 @@ const PROBLEMS = {
   NotReadableError: "The camera could not be started. Another program may be using it.",
 };
 const tab = element.closest("[role=tabpanel]");
-const find = (selector) => element.querySelector(selector);
-const findButton = (action) => find(`[data-action=${action}]`);
+const findPart = (selector) => element.querySelector(selector);
+const findButton = (action) => findPart(`[data-action=${action}]`);
 const findInBox = (selector) => tab.querySelector(`.message-box ${selector}`);
-const [opener, dialog, video, question] = [".open-camera", "dialog", "video", "textarea"].map(find);
+const [openButton, dialog, video, question] = [".open-camera", "dialog", "video", "textarea"].map(findPart);
 let cameraIds = [];
 let cameraPosition = -1; // kept apart from the stream, so that Switch camera gets past one that does not start
 let opening = 0; // counts the starts and stops of the camera, so that a start that was overtaken can tell
@@ -24,7 +25,7 @@ let answered = null; // the answer that is shown, with its frame, the frame's UR
 function draw() {
   const hasPicture = Boolean(video.srcObject && video.videoWidth);
   const offersLive = kind === "chat" && !tab.cannot?.live;
-  find(".picture").hidden = !video.srcObject && !answered;
+  findPart(".picture").hidden = !video.srcObject && !answered;
   question.hidden = findButton("live").hidden = !offersLive || !video.srcObject;
   findButton("live").textContent = live ? "Pause" : "Live";
   findButton("live").disabled = findButton("photo").disabled = !hasPicture;
@@ -33,7 +34,7 @@ function draw() {
 }
 
 function showProblem(text) {
-  find(".problem").textContent = text;
+  findPart(".problem").textContent = text;
   draw();
 }
 
@@ -43,7 +44,7 @@ async function listCameras() {
   const devices = (await navigator.mediaDevices?.enumerateDevices()) ?? [];
   cameraIds = devices.filter((device) => device.kind === "videoinput").map((device) => device.deviceId);
   // At an insecure address the browser does not tell whether there is a camera.
-  opener.hidden = isSecureContext && !cameraIds.length;
+  openButton.hidden = isSecureContext && !cameraIds.length;
 }
 
 function stopTracks(stream) {
@@ -128,12 +129,12 @@ function releasePicture(url) {
 function forgetAnswer() {
   if (answered) releasePicture(answered.url);
   answered = null;
-  find(".answered").replaceChildren();
-  find(".progress").textContent = "";
+  findPart(".answered").replaceChildren();
+  findPart(".progress").textContent = "";
 }
 
 function makeViewer() {
-  const viewer = find(".answered").appendChild(document.createElement("vlm-viewer"));
+  const viewer = findPart(".answered").appendChild(document.createElement("vlm-viewer"));
   viewer.toggleAttribute("brief", true);
   viewer.stage.append(Object.assign(document.createElement("p"), { className: "said", dir: "auto" }));
   return viewer;
@@ -145,18 +146,19 @@ async function showAnswer(answer, signal) {
   await Pictures.get(url).settled;
   if (signal.aborted) return releasePicture(url);
   if (answered) releasePicture(answered.url);
-  answered = { ...answer, url };
-  const viewer = find("vlm-viewer") ?? makeViewer();
+  answered = { ...answer, url, shownAt: performance.now() };
+  const viewer = findPart("vlm-viewer") ?? makeViewer();
   // With the same `input` for every frame, the viewer keeps its zoom.
   viewer.setAttribute("scene", JSON.stringify({ ...answer.scene, input: "live", view: url }));
-  find(".said").textContent = answer.text;
+  findPart(".said").textContent = answer.text;
   showProgress("");
   draw();
 }
 
 function showProgress(progress) {
   const facts = answered ? [`Delay ${(answered.delayMs / 1000).toFixed(1)} s`, answered.note] : [];
-  find(".progress").textContent = [...facts, progress].filter(Boolean).join(" · ");
+  const isSlow = !answered || performance.now() - answered.shownAt > SLOW_FRAME_MS;
+  findPart(".progress").textContent = [...facts, isSlow && progress].filter(Boolean).join(" · ");
 }
 
 function pauseLive() {
@@ -214,9 +216,9 @@ function closeDialog() {
 }
 
 // Gradio makes the box's elements when it sees fit.
-function placeOpener() {
-  const textarea = findInBox("textarea");
-  if (textarea && opener.parentNode !== textarea.parentNode) textarea.before(opener);
+function placeOpenButton() {
+  const field = findInBox(".textarea-wrapper");
+  if (field && openButton.parentNode !== field.parentNode) field.before(openButton);
 }
 
 const actions = {
@@ -236,12 +238,9 @@ question.addEventListener("keydown", (event) => {
   if (!live) findButton("live").click();
 });
 video.addEventListener("loadeddata", draw);
-opener.addEventListener("click", (event) => {
-  event.preventDefault(); // the box is a label, which would move the focus to its text
-  openDialog();
-});
+openButton.addEventListener("click", openDialog);
 document.addEventListener("visibilitychange", () => document.hidden && dialog.open && closeDialog());
 navigator.mediaDevices?.addEventListener("devicechange", () => listCameras().then(draw));
-new MutationObserver(placeOpener).observe(tab, { childList: true, subtree: true });
-placeOpener();
+new MutationObserver(placeOpenButton).observe(tab, { childList: true, subtree: true });
+placeOpenButton();
 listCameras();
