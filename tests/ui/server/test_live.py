@@ -110,10 +110,11 @@ def test_a_page_has_one_frame_in_flight_and_hanging_up_ends_it(web, model_server
     [
         ({"jpeg": b"\xff\xd8\xff JFIF and no more"}, "frame.jpg"),
         ({"jpeg": make_picture() + bytes(1_000_000)}, "the limit is 1"),
+        ({"task": "when"}, "video"),
     ],
-    ids=["damaged", "large"],
+    ids=["damaged", "large", "a task for clips"],
 )
-def test_a_frame_that_cannot_be_opened_is_not_kept_either(web, folder, frame, cause):
+def test_a_frame_that_cannot_be_answered_is_not_kept_either(web, folder, frame, cause):
     assert cause in ask(web, **frame)["error"]
     assert list_frames(folder) == []
 

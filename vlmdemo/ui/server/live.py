@@ -141,8 +141,8 @@ class Live:
             if value is not None and isinstance(value, str) != isinstance(usual_value, str):
                 raise UserError(f"The setting {name} cannot be {value!r}.")
 
-    def _answer(self, request: Request, jpeg: bytes) -> Generator[_Line | None, None, _Line]:
-        """Yield a line for any new progress and None for the engine's other events. Return the last line."""
+    def _answer(self, request: Request, jpeg: bytes) -> Generator[_Line, None, _Line]:
+        """Yield a line of progress for each of the engine's events, and return the last line."""
         # The decoders run in worker processes, which read files. Only this user can read the folder.
         with TemporaryDirectory(prefix="vlmdemo-live-") as folder:
             path = Path(folder) / "frame.jpg"
@@ -151,12 +151,9 @@ class Live:
             length = request.options.max_new_tokens or _choose_length(request, self._settings)
             request = replace(request, turns=(question,), options=replace(request.options, max_new_tokens=length))
             exchange = Exchange(question, request=request)
-            last_progress = ""
             with closing(exchange.run(self._services.engine.answer(request))) as events:
                 for event in events:
-                    progress = event.message if isinstance(event, Progress) else "Answering"
-                    yield {"progress": progress} if progress != last_progress else None
-                    last_progress = progress
+                    yield {"progress": event.message if isinstance(event, Progress) else "Answering"}
         return {"error": exchange.error} if exchange.error else _describe_answer(exchange)
 
 
@@ -189,7 +186,7 @@ class _LinesResponse(StreamingResponse):
     `on_end` is called once it has ended, before the browser can know that.
     """
 
-    def __init__(self, lines: Generator[_Line | None, None, _Line], on_end: Callable[[], None]) -> None:
+    def __init__(self, lines: Generator[_Line, None, _Line], on_end: Callable[[], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._queue = asyncio.Queue[_Line | None]()
         self._has_ended = threading.Event()
@@ -207,13 +204,12 @@ class _LinesResponse(StreamingResponse):
         while (line := await self._queue.get()) is not None:
             yield json.dumps(line) + "\n"
 
-    def _run(self, lines: Generator[_Line | None, None, _Line], on_end: Callable[[], None]) -> None:
+    def _run(self, lines: Generator[_Line, None, _Line], on_end: Callable[[], None]) -> None:
         last_line: _Line | None = None
         try:
             with closing(lines):
                 while not self._has_ended.is_set():
-                    if line := next(lines):
-                        self._send(line)
+                    self._send(next(lines))
         except StopIteration as end:
             last_line = end.value
         except UserError as error:
