@@ -98,6 +98,13 @@ def test_a_conversion_gives_each_page_a_call_at_the_models_default(space):
     assert len(seconds_asked(space)) == calls + 2
 
 
+def test_a_search_takes_one_call(space, clip_path):
+    calls = len(seconds_asked(space))
+    answer = chat(space, "a cat", [handle_file(clip_path)], model="idefics3", task="when", frames=3)
+    assert answer["finish"] == "stop"
+    assert len(seconds_asked(space)) == calls + 1
+
+
 def test_the_weights_are_packed_once(space):
     held = sum(chat(space, "Hi", model=name)["weights_bytes"] for name in (*tiny.FAMILIES, *OTHERS))
     assert int((space.folder / "packed").read_text()) == pytest.approx(held, rel=0.02)

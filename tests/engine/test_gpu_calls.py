@@ -6,6 +6,7 @@ The model and the clock are scripted. tests/deploy/test_zerogpu.py has the real 
 import json
 import pickle
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import gradio as gr
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 from tests.scripted_engine import MOLMO, QWEN
-from tests.support import CAT, collect, conversation_of, noise, request, talk, user
+from tests.support import CAT, collect, conversation_of, noise, request, talk, user, write_clip
 from vlmdemo.chat.column import Column
 from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.core.options import Options
@@ -22,6 +23,7 @@ from vlmdemo.engine.answer import Answer, Attention, Finished, Started, Token
 from vlmdemo.engine.closer import pick_best_answer
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.device_errors import DeviceFailure
+from vlmdemo.engine.moments import plan, search
 from vlmdemo.engine.zerogpu import backend, call, worker
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_source
@@ -242,3 +244,29 @@ def test_a_look_that_the_time_cut_off_loses_to_a_whole_one():
     sure_but_cut = Answer(tokens=[Token(1, "The", 1.0, probability=0.99)], finish="time")
     whole = Answer(tokens=[Token(2, "cat", 1.0, probability=0.5)], finish="stop")
     assert pick_best_answer([sure_but_cut, whole]) == 1
+
+
+@pytest.mark.parametrize(("check_s", "finish"), [(0.2, "stop"), (2, "time")])
+def test_a_search_fits_one_call_and_keeps_what_it_has_if_the_gpu_is_slow(
+    platform, monkeypatch, tmp_path, check_s, finish
+):
+    def say_no(job, pool):
+        yield Started(job.checkpoint.id, "bfloat16", 1, 10, 64, 64, None, False)
+        platform.now += check_s
+        yield Token(1, "No", check_s)
+        yield Finished("length")
+
+    plan._check_times_s.clear()
+    monkeypatch.setattr(worker, "run_job", say_no)
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: platform.now))
+    platform.engine.device = replace(platform.engine.device, kind="cuda")
+    turn = replace(user("a cat", write_clip(tmp_path / "long.mp4", 600, fps=1)), task="when")
+    answer = collect(platform.engine.answer(request(QWEN, turn)))
+
+    (asked_s,) = platform.asked_s
+    assert platform.now < asked_s <= DAILY_QUOTA_S / CHARGED / 2
+    assert 50 < answer.scan.frame_count < 100
+    assert any("fit one call" in note.text for note in answer.started.notes)
+    assert answer.finish == finish
+    assert answer.scan.is_complete == (finish == "stop")
+    assert ("Nothing after" in answer.text) == (finish == "time")

@@ -19,6 +19,8 @@ _PRESENCE_QUESTIONS = (
     re.compile(r"^(?:(?:can|do) (?:i|we|you) (?:first )?see|(?:is|are) there|there (?:is|are)) (?P<thing>.+)$"),
 )
 _QUESTION = re.compile(rf"^{_AUXILIARY} ")
+# A rough sign of a verb. A wrong guess does little harm, since both wordings can be understood for either kind of text.
+_STATEMENT = re.compile(rf" {_AUXILIARY} |^(?:(?:the|an?) \w+|someone|somebody|he|she|it) \w+[^\Wsu]s\b")
 
 _REPLY_OPENING = re.compile(r"^\W*(?:(?:the )?answer(?: is)?\W+)?(yes|no)\b(?! (?:or|idea|way|image|picture)\b)")
 _REPLY_ENDING = re.compile(r"(?:[.:,\n]|\bis)[\s*\"']*(yes|no)\W*$")
@@ -27,20 +29,23 @@ _REPLY_ENDING = re.compile(r"(?:[.:,\n]|\bis)[\s*\"']*(yes|no)\W*$")
 def write_question(text: str) -> str:
     """Return the question for each frame. The text may be a thing, a statement, or a question about when it shows."""
     words = " ".join(text.split()).rstrip("?.! ")
-    words = words[:1].lower() + words[1:] if not words[:2].isupper() or words[1:2] == " " else words
+    if not words[1:2].isupper():  # An abbreviation keeps its capitals.
+        words = words[:1].lower() + words[1:]
     for wrapping in (_REQUEST, _WHEN_BEFORE_QUESTION, _WHEN_BEFORE_CLAUSE, _IN_THE_CLIP):
         words = wrapping.sub("", words)
 
     for pattern in _PRESENCE_QUESTIONS:
         if match := pattern.match(words):
-            return _ask_whether_shown(match["thing"])
+            return _ask_whether_there(match["thing"])
     if _QUESTION.match(words):
         return f"{words[0].upper()}{words[1:]} in this image? Answer yes or no."
-    return _ask_whether_shown(words)
+    if _STATEMENT.search(words):
+        return f"Does this image show {words}? Answer yes or no."
+    return _ask_whether_there(words)
 
 
-def _ask_whether_shown(subject: str) -> str:
-    return f"Does this image show {subject}? Answer yes or no."
+def _ask_whether_there(thing: str) -> str:
+    return f"Is there {thing} in this image? Answer yes or no."
 
 
 def read_probability(token: Token) -> float | None:

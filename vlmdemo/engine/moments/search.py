@@ -14,6 +14,7 @@ from vlmdemo.core.units import format_clock, plural
 from vlmdemo.engine.answer import Answer, Event, Finished, Progress, Scan, Started, Token
 from vlmdemo.engine.background import merge_with_limit, run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS
 from vlmdemo.engine.moments.frames import Frame, FrameReader
 from vlmdemo.engine.moments.plan import (
     EDGE_GAP_S,
@@ -132,7 +133,7 @@ class _Run:
         scan = self._make_scan(is_complete=is_on_time)
         yield self._make_started(self._write_notes())
         yield scan
-        seconds = sum(reply.tokens[-1].seconds for reply in self._replies if reply.tokens) / self._concurrency
+        seconds = sum(_measure_reply_s(reply) for reply in self._replies) / self._concurrency
         yield Token(id=None, text=self._write_result(scan), seconds=seconds)
         yield Finished("stop" if is_on_time else "time")
 
@@ -190,6 +191,8 @@ class _Run:
                 yield self._make_scan(is_complete=False)
 
         yield from record_known()
+        if streams and time.monotonic() > self._deadline:
+            raise _OutOfTime
         with closing(merge_with_limit(streams, self._concurrency)) as events:
             for index, event in events:
                 if isinstance(event, Answer):
@@ -206,8 +209,13 @@ class _Run:
                     yield self._make_scan(is_complete=False)
                 elif isinstance(event, Progress):
                     yield event  # The model may be downloading or loading.
-                if time.monotonic() > self._deadline and unrecorded:
+                if unrecorded and self._is_out_of_time(event):
                     raise _OutOfTime
+
+    def _is_out_of_time(self, event: Event | Answer) -> bool:
+        """Return whether the deadline has passed or, after a whole reply, would pass during one more like it."""
+        needed_s = _measure_reply_s(event) if isinstance(event, Answer) else 0
+        return time.monotonic() + needed_s > self._deadline
 
     @property
     def _concurrency(self) -> int:
@@ -243,7 +251,7 @@ class _Run:
             yield from self._ask(index, frame)
             return
         if reply.tokens:
-            record_check_time(self._search.checkpoint, self._plan.layout, frame.is_repeat, reply.tokens[-1].seconds)
+            record_check_time(self._search.checkpoint, self._plan.layout, frame.is_repeat, _measure_reply_s(reply))
         yield index, reply
 
     def _record(self, index: int, source: int, reply: Answer | None) -> None:
@@ -333,6 +341,9 @@ class _Run:
         costs = [check.cost for check in checks if check.cost is not None]
         file_notes = [Note("file", f"{self._clip.name}: {text}") for text in self._clip.notes]
         check_notes = [note for check in checks for note in check.notes if note.kind == "settings"]
+        options = replace(first.options, budget=request.options.budget, frames=request.options.frames)
+        if not self._plan.answers_in_words:  # The user did not ask for the checks' limit of one token.
+            options = replace(options, max_new_tokens=request.options.max_new_tokens or PLAIN_ANSWER_TOKENS)
         return replace(
             first,
             prompt_tokens=sum(check.prompt_tokens for check in checks),
@@ -343,7 +354,7 @@ class _Run:
             reasoning_open=False,
             notes=tuple(dict.fromkeys([*file_notes, *check_notes, *notes])),
             kept=(None,) * len(visuals),
-            options=request.options,
+            options=options,
             visuals=tuple(visuals),
         )
 
@@ -377,6 +388,10 @@ class _Run:
             f"{short_name(self._search.checkpoint.id)} said neither yes nor no for "
             f"{plural(len(self._unreadable), 'frame')}. {example}. Reword the search, or choose another model."
         )
+
+
+def _measure_reply_s(reply: Answer) -> float:
+    return reply.tokens[-1].seconds if reply.tokens else 0.0
 
 
 def _wants_to_reason(reply: Answer) -> bool:
