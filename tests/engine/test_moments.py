@@ -171,7 +171,7 @@ def test_each_kind_of_local_model_gives_probabilities(engine, tiny_model, clip_p
 
 
 def test_a_thinking_model_is_asked_for_words(engine, tiny_model, clip_path):
-    with pytest.raises(ModelUnable, match="neither yes nor no .* empty or cut off"):  # Its weights are random.
+    with pytest.raises(ModelUnable, match=r"neither yes nor no .* empty or cut off"):  # Its weights are random.
         ask(engine, tiny_model("thinking"), when(open_media(clip_path)[0]), frames=1)
 
 
@@ -238,7 +238,7 @@ def test_an_unreadable_reply_is_not_a_no(served, fake_server, scene):
     assert any("neither yes nor no at 0:42.0" in note.text for note in answer.started.notes)
 
     fake_server.write_reply = lambda body: "A grey wall."
-    with pytest.raises(ModelUnable, match="neither yes nor no .* 'A grey wall.'"):
+    with pytest.raises(ModelUnable, match=r"neither yes nor no .* 'A grey wall.'"):
         ask(served, "far", turn)
 
 

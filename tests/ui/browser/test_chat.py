@@ -168,11 +168,11 @@ def test_reasoning_is_folded_away(me, tiny_model):
 
 def test_an_example_runs_and_stills_are_announced(me, tiny_model):
     me.choose(tiny_model("isaac"))
-    me.page.get_by_role("button", name="What happens in this video?").click()
+    me.page.get_by_role("button", name="What animal comes out of the burrow?").click()
     expect(me.part("notes")).to_contain_text("timed stills")
-    expect(me.tiles).to_contain_text("ball.mp4")
+    expect(me.tiles).to_contain_text("bunny.mp4")
     source = me.part("media").locator("video").evaluate("video => video.src")
-    assert me.page.request.get(source).body() == (EXAMPLES / "ball.mp4").read_bytes()
+    assert me.page.request.get(source).body() == (EXAMPLES / "bunny.mp4").read_bytes()
 
 
 def test_markup_in_a_prompt_shows_as_typed(me):

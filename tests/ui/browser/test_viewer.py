@@ -260,11 +260,11 @@ def test_the_tiles_tab_needs_no_model(me):
 def test_the_tiles_tab_shows_frame_pairs_and_names_a_bad_file(visit, url):
     me = visit(url, 360, 740)
     me.open_tab("Tiles")
-    me.page.get_by_label("Input", exact=True).select_option(label="ball.mp4")
+    me.page.get_by_label("Input", exact=True).select_option(label="bunny.mp4")
     strips = me.page.locator("#lineup .player ol")
-    expect(strips.first.locator("li").first).to_have_text("0.00 s0.54 s220 tokens")
+    expect(strips.first.locator("li").first).to_have_text("0.00 s0.60 s220 tokens")
     expect(strips.last.locator("time")).to_have_text(
-        [f"{time} s" for time in ("0.00", "1.00", "2.00", "3.00", "4.00", "4.96")]
+        [f"{time} s" for time in ("0.00", "1.00", "2.00", "3.00", "4.00", "5.00", "5.24")]
     )
     me.page.get_by_role("tabpanel").locator("input[type=file]").set_input_files(DATA / "inputs" / "login_page.jpg")
     expect(me.page.locator("#lineup .problem")).to_contain_text("login_page.jpg is a web page")
@@ -302,9 +302,9 @@ def test_double_clicks_zoom_in_on_their_spot_in_a_portrait_picture(me, tmp_path)
 
 def test_play_in_the_tiles_tab_moves_every_viewer(me):
     me.open_tab("Tiles")
-    me.page.get_by_label("Input", exact=True).select_option(label="ball.mp4")
+    me.page.get_by_label("Input", exact=True).select_option(label="bunny.mp4")
     me.page.locator("#lineup").get_by_label("Play").first.click()
-    expect(me.page.locator("#lineup .player output")).to_have_text(["5.00 s"] * 4, timeout=15_000)
+    expect(me.page.locator("#lineup .player output")).to_have_text(["5.28 s"] * 4, timeout=15_000)
 
 
 def test_the_budget_slider_tells_its_tokens(me):

@@ -15,9 +15,10 @@ class FirstWordsMask:
         allowed_tokens = set()
         for word in words:
             for spelling in (word, word.capitalize(), f" {word}", f" {word.capitalize()}"):
-                token = tokenizer.encode(spelling, add_special_tokens=False)[0]
-                if tokenizer.decode([token]).strip():  # A space by itself would begin any of the words.
-                    allowed_tokens.add(token)
+                tokens = tokenizer.encode(spelling, add_special_tokens=False)
+                # A token that is only a space would begin any of the words, so the next one stands for this word.
+                visible_tokens = [token for token in tokens if tokenizer.decode([token]).strip()]
+                allowed_tokens.update(visible_tokens[:1])
         self._allowed_tokens = sorted(allowed_tokens)
 
     def __call__(self, logits: Tensor) -> Tensor:

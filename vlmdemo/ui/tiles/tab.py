@@ -26,7 +26,7 @@ from vlmdemo.ui.tiles.slots import Slots
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import InputValues, Updates, add_listener, combine_triggers, render_problem
 
-_EXAMPLE_NAMES = ("invoice.png", "chelsea.png", "chart.png", "ball.mp4")
+_EXAMPLE_NAMES = ("invoice.png", "chelsea.png", "chart.png", "bunny.mp4")
 _DEFAULT_QUESTION = "Describe this."
 
 

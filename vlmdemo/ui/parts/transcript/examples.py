@@ -40,7 +40,7 @@ EXAMPLES = (
     Example("Point at", "the spoon", ("coffee.png",), ability="point"),
     Example("Draw boxes around", "coins", ("coins.png",), ability="detect"),
     Example("Photo", "Describe this animal in one sentence.", ("chelsea.png",)),
-    Example("Video", "What happens in this video?", ("ball.mp4",)),
+    Example("Video", "What animal comes out of the burrow?", ("bunny.mp4",)),
     Example("Chart", "Which fruit sold the most?", ("chart.png",)),
     Example("Document", "What is the total due?", ("invoice.png",)),
     Example("Counting", "How many coins are there?", ("coins.png",)),
