@@ -1,5 +1,6 @@
 """The task `when` in the commands, in Python and in a saved conversation, on a stand-in server."""
 
+import base64
 import json
 import shlex
 import subprocess
@@ -13,6 +14,8 @@ import pytest
 from tests.searching import CAT_SPAN, stage_search
 from tests.support import CAT, DATA, ROOT, SMOLVLM, conversation_of, talk, write_clip, write_settings
 from vlmdemo.api import calls
+from vlmdemo.api.chunks import stream_chunks
+from vlmdemo.api.completions import CompletionRequest, build_conversation
 from vlmdemo.chat import saved
 from vlmdemo.chat.export.script import make_script
 from vlmdemo.chat.questions import make_question
@@ -132,6 +135,15 @@ def test_the_stream_has_the_moments_so_far(run, fake_server, listing):
     (first,), *_, (last,) = calls.stream_answers(Engine(settings), conversation_of("far"), question)
     assert (first["moments"], first["finish"]) == ([], None)
     assert last["moments"] == [pytest.approx(CAT_SPAN, abs=0.35)]
+
+
+def test_a_reply_in_openais_protocol_has_the_moments(run, fake_server, listing, tmp_path):
+    settings = listing(fake_server.entry("served"))
+    url = "data:video/mp4;base64," + base64.b64encode(Path("clip.mp4").read_bytes()).decode()
+    parts = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": "a cat"}]
+    request = CompletionRequest(model="far", task="when", messages=[{"role": "user", "content": parts}])
+    *_, last_chunk = stream_chunks(request, build_conversation(request, tmp_path, settings, ""), Engine(settings))
+    assert last_chunk["moments"] == [pytest.approx(CAT_SPAN, abs=0.35)]
 
 
 def test_the_sample_of_format_3_opens_whole_and_refuses_what_a_search_lacks(tmp_path):

@@ -33,17 +33,12 @@ def rebuild_visuals(line: Line, media: Sequence[Media], checkpoint: Checkpoint) 
     if was_answered_on_closer_region(line):
         return [_rebuild_stored_region(line, media[line["closer"]["input"]], checkpoint)]
     trim = bool(line.get("trim"))
-    return plan(checkpoint.geometry, media, _get_budget(line), line["pruning"], trim, _get_frames(line))
+    return plan(checkpoint.geometry, media, _get_budget(line), line["pruning"], trim, line.get("frames"))
 
 
 def _get_budget(line: Line) -> int | None:
     """Return the line's budget for `plan`, which takes None for what the model's own processor would do."""
     return None if line["budget"] == "released" else line["budget"]
-
-
-def _get_frames(line: Line) -> int | None:
-    """Return the frames that were asked to be sent. A search's `frames` are those that it checked."""
-    return None if line.get("task") == "when" else line.get("frames")
 
 
 def _rebuild_stored_region(line: Line, media: Media, checkpoint: Checkpoint) -> Visual:
@@ -55,7 +50,7 @@ def _rebuild_stored_region(line: Line, media: Media, checkpoint: Checkpoint) -> 
         box = line.get("region")  # Trimming may have made this narrower than the region that was asked about.
         budget = _get_budget(line)
     seen = cut_region(media, parse_region(box, line.get("span")))
-    (visual,) = plan(checkpoint.geometry, [seen], budget, line["pruning"], frames=_get_frames(line))
+    (visual,) = plan(checkpoint.geometry, [seen], budget, line["pruning"], frames=line.get("frames"))
     return visual
 
 
