@@ -124,7 +124,7 @@ class Visitor:
         self.page.get_by_role("tab", name=name).click()
 
     def setting(self, label, value):
-        control = self.page.get_by_label(label).first
+        control = self.page.get_by_label(label).and_(self.page.locator("input, textarea")).first
         if not control.is_visible():
             self.page.get_by_text("Answer settings").click()
         control.fill(str(value))
