@@ -106,7 +106,8 @@ def list_answer_facts(answer: Answer) -> list[str]:
         facts += _list_request_facts(answer.started, answer.closer)
     if answer.first_token_s is not None:
         decimals = 2 if answer.first_token_s < 1 else 1
-        facts.append(f"first token {answer.first_token_s:.{decimals}f} s")
+        label = "searched in" if answer.scan else "first token"  # A search writes its words once it has ended.
+        facts.append(f"{label} {answer.first_token_s:.{decimals}f} s")
     if answer.tokens_per_s is not None:
         facts.append(f"{answer.tokens_per_s:.1f} tokens/s")
     if answer.finish:
