@@ -71,6 +71,9 @@ def _read_by_seeking(source: VideoSource, frame_numbers: Sequence[int]) -> Itera
             if not keyframes or keyframes[0] <= decoded_up_to:
                 frame = _decode_until(frames, target)
                 keyframes = keyframes[1:]  # Seeking to the nearer one would only decode the same frames again.
+            elif decoded_up_to == source.timestamps[0]:
+                # The first frame names the encoder. Without that, FFmpeg garbles what some versions of x264 wrote.
+                next(frames, None)
             while frame is None and keyframes:
                 try:
                     container.seek(keyframes.pop(0), stream=stream)
