@@ -124,7 +124,9 @@ def test_the_buttons_for_gaps_ask_again_and_prepare_a_search(server, clip, kind)
     page.do("handle_action", do="more_frames")
     assert len(page.item.conversation) == 1
     assert server.engine.requests[-1].options.frames == 12
-    assert page.item.state.controls["frames"] == "12"
+    assert not page.item.state.controls.get("frames")
+    page.ask("And then?")
+    assert server.engine.requests[-1].options.frames is None
 
     (update,) = page.do("handle_action", do="search")
     assert update[page.tab.task_buttons] == "when"
@@ -133,6 +135,27 @@ def test_the_buttons_for_gaps_ask_again_and_prepare_a_search(server, clip, kind)
     assert plan_count == len(page.item.conversation.columns)
     assert set(update) <= page.tab.outputs
     assert page.warnings == []
+
+
+@pytest.mark.parametrize("kind", ["chat", "comparison"])
+def test_the_task_stays_chosen_after_a_search_until_new(server, clip, kind):
+    page = Page(server, kind)
+    page.ask("Hi", clip)
+    page.do("handle_action", do="search")
+    page.ask("a cat")
+    page.ask("a dog")
+    assert [question.task for question in page.item.conversation.questions] == [None, "when", "when"]
+    (update,) = page.do("start_new_conversation")
+    assert update[page.tab.task_buttons] == ""
+
+
+def test_a_search_is_offered_only_for_a_message_with_one_clip(clip, tmp_path):
+    other_clip = write_clip(tmp_path / "other.mp4", count=4)
+    for other_file, is_offered in [(CAT, True), (other_clip, False)]:
+        chat = talk(conversation_of(QWEN), ScriptedEngine(), user("When?", clip, other_file))
+        answer = chat.get_exchange(0).answer
+        answer.started = replace(answer.started, notes=(Note("gaps", "Far apart."),))
+        assert ("search" in find_values(render_reply(chat, 0, 0)["gaps"], "data-do")) == is_offered
 
 
 def test_nothing_is_prefetched_for_a_search(server, clip):

@@ -301,6 +301,15 @@ class Conversation:
         request = replace(last.request, options=options, answer_prefix=())
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last)
 
+    def retry_with_frames(self, column: int, frame_count: int) -> None:
+        """Repeat a column's last request with this many frames of a clip. Later questions are not affected."""
+        last = self.get_exchange(self._last_turn, column)
+        if last.request is None:
+            raise UserError("That question has not been asked yet.")
+        options = replace(last.request.options, frames=frame_count)
+        request = replace(last.request, options=options, answer_prefix=())
+        self.threads[column][-1] = Exchange(last.question, request=request, previous=last)
+
     def look_closer(self, column: int, region: Region | None = None) -> None:
         """Redo a column's last answer with a closer look, which asks again about regions of the picture.
 

@@ -63,7 +63,10 @@ def test_a_moment_plays_and_can_be_asked_about(visit, url, script, clip, width):
     search.locator(".timeline svg").click()
     assert get_time(viewer) == pytest.approx(6, abs=0.2)
 
-    task_button(me).click()
+    for label in search.locator(".timeline small").all():
+        assert label.bounding_box()["height"] < 20  # one line
+
+    expect(task_button(me)).to_have_attribute("aria-pressed", "true")
     search.locator("[data-ask-about]").click()
     expect(task_button(me)).to_have_attribute("aria-pressed", "false")
     me.page.wait_for_function("Drafts.current('chat').attachments.length")
@@ -91,6 +94,8 @@ def test_a_comparison_gives_each_columns_plan_and_timeline(visit, url, script, c
     comparing.ask("a cat")
     expect(comparing.cells.locator(".timeline")).to_have_count(2)
     expect(comparing.cells.first).to_contain_text("may have been missed")
+    expect(page.locator("#compare-task [value=when]")).to_have_attribute("aria-pressed", "true")
+    page.locator("#compare-task [value=when]").click()
     expect(page.locator("#compare-search .search-plan")).to_have_count(0)
 
 
@@ -108,14 +113,18 @@ def test_an_answer_from_few_frames_seeks_and_offers_more(visit, url, script, tmp
 
     more_frames = me.part("gaps").locator("[data-do=more_frames]")
     frame_count = re.search(r"\d+", more_frames.inner_text())[0]
+    script.write_text("It comes in at 0:20.")
     more_frames.click()
+    expect(me.part("answer")).to_contain_text("0:20")
     frames_setting = me.page.locator("#answer-settings").get_by_label("Frames")
-    expect(frames_setting).to_have_value(frame_count)
     me.wait()
+    expect(frames_setting).to_have_value("4")
     expect(me.exchanges).to_have_count(1)
 
-    me.setting("Frames", 4)
+    script.write_text("It comes in at 0:30.")
     me.press("Retry")
+    expect(me.part("answer")).to_contain_text("0:30")
+    me.wait()
     expect(more_frames).to_contain_text(frame_count)
     me.part("gaps").locator("[data-do=search]").click()
     expect(task_button(me)).to_have_attribute("aria-pressed", "true")

@@ -47,9 +47,11 @@ def render_gaps(exchange: Exchange, can_ask_again: bool) -> str:
         return html
     frame_count = choose_more_frames(exchange)
     if frame_count:
-        tooltip = "Set Frames and answer again. Each frame may get less detail."
+        tooltip = "Use more frames for this answer only. Each frame may get less detail."
         html += _render_button("more_frames", f"Ask again with {frame_count:,} frames", tooltip)
-    return html + _render_button("search", TASKS["when"], "Name a thing or an event, and search the clip for it")
+    if find_timed_clip(exchange):  # A search needs to know which clip is meant.
+        html += _render_button("search", TASKS["when"], "Name a thing or an event, and search the clip for it")
+    return html
 
 
 def _render_button(action: str, label: str, tooltip: str) -> str:

@@ -138,7 +138,7 @@ class ConversationTab(ConversationDisplay):
             event.tab_state.draft = sent_marker
             keys = [attachment.key for attachment in draft.attachments]
             clear_box = self.message_box.request_draft_change(item.id, "sent", text=draft.text, keys=keys)
-            return clear_box | self._set_task(event, "")
+            return clear_box | self._set_task_after_question(event)
 
         yield from self._change_and_answer(event, ask_draft)
 
@@ -171,6 +171,11 @@ class ConversationTab(ConversationDisplay):
         self.admit_question(event.item, question)
         conversation.ask(question)
 
+    def _set_task_after_question(self, event: TabEvent) -> Updates:
+        """Turn the task off, unless it was a search. The next message then names another thing to find."""
+        was_search = event.item.conversation.questions[-1].is_search
+        return self._set_task(event, "when" if was_search else "")
+
     def _set_task(self, event: TabEvent, task: str) -> Updates:
         """Choose the task for the next message. `event.controls` keeps the one that came with this event.
 
@@ -197,8 +202,6 @@ class ConversationTab(ConversationDisplay):
         elif action == "search":
             # The frames that suited a question would be far too few for a search.
             yield self.set_controls(event, {"task": "when", "frames": ""}) | self.draw_after_change(event, busy=False)
-        elif action == "more_frames":
-            yield from self._change_and_answer(event, partial(self._retry_with_more_frames, event, index))
         elif action == "example":
             yield from self._change_and_answer(event, partial(self._ask_example, event, index))
         else:
@@ -208,6 +211,8 @@ class ConversationTab(ConversationDisplay):
         """Start a conversation with the same settings. The draft stays with the one that it was written in."""
         budget_change = event.item.state.example_budget
         self.move_to_new_item(event)
+        if event.controls["task"] == "when":  # the clip stays behind
+            self.set_controls(event, {"task": ""})
         if budget_change:  # an example changed the budget, so undo that unless the visitor has set another since
             budget_of_example, previous_budget = budget_change
             if event.controls["budget"] == budget_of_example:
@@ -281,27 +286,13 @@ class ConversationTab(ConversationDisplay):
             self._reopen_last_answer(conversation, action, column=index, region=event.data.text)
         return {}
 
-    def _retry_with_more_frames(self, event: TabEvent, column: int) -> Updates:
-        """Raise the Frames setting that applies to a column, and ask the last question again."""
-        self._check_revision(event)
-        conversation = event.item.conversation
-        _check_files_exist(conversation.questions)
-        frame_count = choose_more_frames(conversation.get_exchange(len(conversation) - 1, column))
-        if frame_count is None:
-            raise UserError("This answer cannot have more frames.")
-        conversation.retry()
-        if conversation.columns[column].frames:
-            conversation.columns[column] = replace(conversation.columns[column], frames=frame_count)
-            return {}
-        conversation.shared = replace(conversation.shared, frames=frame_count)
-        return self.set_controls(event, {"frames": str(frame_count)})
-
     def _reopen_last_answer(self, conversation: Conversation, action: str, column: int, region: str) -> None:
-        """Look closer at, continue or resample the last answer of a column, on the model that gave it.
+        """Continue a column's last answer, or redo it closer, with more frames or resampled, on the same model.
 
         `region` is the box that the visitor drew for a closer look. If it is empty, the model chooses where to look.
         """
-        request = conversation.get_exchange(len(conversation) - 1, column).request
+        exchange = conversation.get_exchange(len(conversation) - 1, column)
+        request = exchange.request
         if request is None:
             raise UserError("That question has not been asked yet.")
         self.picker.check_allowed(request.model)
@@ -309,6 +300,11 @@ class ConversationTab(ConversationDisplay):
             conversation.look_closer(column, parse_region(region))
         elif action == "continue":
             conversation.continue_answer(column)
+        elif action == "more_frames":
+            frame_count = choose_more_frames(exchange)
+            if frame_count is None:
+                raise UserError("This answer cannot have more frames.")
+            conversation.retry_with_frames(column, frame_count)
         else:  # "resample"
             conversation.retry_after_loop(column)
 
