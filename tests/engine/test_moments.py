@@ -18,6 +18,7 @@ from tests.support import CAT, SMOLVLM, ask, assistant, clip_of, collect, reques
 from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import format_clock
 from vlmdemo.engine.answer import Answer, Finished, Scan, Started, Token
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
@@ -26,9 +27,11 @@ from vlmdemo.engine.moments import frames, plan
 from vlmdemo.engine.moments.plan import plan_search
 from vlmdemo.engine.moments.question import read_words, write_question
 from vlmdemo.engine.moments.search import prepare_search, run_search
+from vlmdemo.evals.batches.reading.true_spans import parse_spans
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, cut_region, open_media
+from vlmdemo.views.times import link_times
 
 CPU = SimpleNamespace(kind="cpu", zero_gpu=False)
 FPS = 10
@@ -193,6 +196,23 @@ def test_a_second_search_neither_decodes_nor_encodes(tiny_model, tmp_path, monke
     assert len(encoded) == 8
 
 
+def test_the_one_clip_among_pictures_is_searched(served, fake_server, scene):
+    picture = open_media(CAT)[0]
+    fake_server.write_reply = lambda body: "Yes." if sent_red(body) else "No."
+    clip = cut_region(scene, Region(span=(41, 43)))
+    answer = ask(served, "far", Turn.from_user("a cat", [picture, clip, picture], task="when"), frames=2)
+    assert answer.scan.input == 1
+    assert answer.scan.moments
+    assert [visual.media for visual in answer.started.visuals] == [picture, clip, picture]
+
+
+@pytest.mark.parametrize(("seconds", "text"), [(3599.9, "59:59.9"), (3599.99, "1:00:00.0"), (3620, "1:00:20.0")])
+def test_times_have_hours_and_are_read_back(seconds, text):
+    assert format_clock(seconds) == text
+    assert parse_spans(f"0:01.0 to {text}") == [(1, round(seconds, 1))]
+    assert f'="{round(seconds, 1):.3f}"' in link_times(f"At {text}.", clip_of((640, 360), 1, 4000))
+
+
 def test_bad_input_is_refused(engine, scene):
     picture = open_media(CAT)[0]
     for turn, options, message in [
@@ -238,14 +258,18 @@ def test_an_unreadable_reply_is_not_a_no(served, fake_server, scene):
     assert any("neither yes nor no at 0:42.0" in note.text for note in answer.started.notes)
 
     fake_server.write_reply = lambda body: "A grey wall."
-    with pytest.raises(ModelUnable, match=r"neither yes nor no .* 'A grey wall.'"):
+    with pytest.raises(ModelUnable, match=r"neither yes nor no .* 'A grey wall'\. Reword"):
         ask(served, "far", turn)
 
 
 @pytest.mark.parametrize(
     ("reply", "probability"),
     [("Yes.", 1), ("no", 0), ("Answer: YES", 1), ("There is a cat, so the answer is yes.", 1), ("Nothing", None),
-     ("No idea.", None), ("Yes or no?", None), ("", None)],
+     ("No idea.", None), ("Yes or no?", None), ("", None),
+     ("There is no such thing.", 0), ("I don\u2019t see a cat in this image", 0), ("There aren't any cats.", 0),
+     ("The image does not show a cat.", 0), ("I cannot tell.", None), ("There is no way to tell.", None),
+     ("I don't see an image.", None), ("There is no doubt that it is a cat.", None),
+     ("I don't see a dog, but there is a cat.", None), ("There is no dog. A cat is there.", None)],
 )  # fmt: skip
 def test_replies_in_words(reply, probability):
     assert read_words(reply) == probability

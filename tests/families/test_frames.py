@@ -148,6 +148,14 @@ def test_a_question_has_a_note_on_gaps_but_a_search_or_a_whole_time_lapse_has_no
     assert not list_notes(clip_of((640, 360), 0.2, 4), None)
 
 
+def test_only_the_latest_files_have_a_note_on_gaps():
+    span = cut_region(CLIP, Region(span=(40, 42)))
+    search = (Turn.from_user("a cat", [CLIP], "when"), Turn.from_assistant("0:40.0 to 0:42.0"))
+    visuals = [lay_out(SMOLVLM, clip)[0] for clip in (CLIP, span)]
+    assert not note_frame_gaps(Request(SMOLVLM, (*search, Turn.from_user("What is it?", [span]))), visuals)
+    assert note_frame_gaps(Request(SMOLVLM, (*search, Turn.from_user("What is it?"))), visuals[:1])
+
+
 def test_a_served_clip_has_no_warning_about_pruning_that_was_not_set():
     (visual,) = plan(UnknownGeometry(server_api="openai"), [CLIP], None)
     assert "pruning" not in [note.kind for note in list_detail_warnings(visual)]

@@ -77,7 +77,8 @@ def make_answer_record(exchange: Exchange) -> Record:
     notes.append(exchange.page_problem)
     notes.append(explain_lone_tag(answer))
     notes.append(explain_cut_answer(answer, "max_new_tokens (--max-new-tokens)"))
-    last_media = first_started.visuals[-1].media if first_started.visuals else None
+    input_index = answer.scan.input if answer.scan else -1  # Pictures may follow the clip that was searched.
+    media = first_started.visuals[input_index].media if first_started.visuals else None
     extraction = extract_from_answer(answer)
     return {
         "text": answer.text,
@@ -90,7 +91,7 @@ def make_answer_record(exchange: Exchange) -> Record:
         "confidence": {field.name: field.confidence for field in extraction.fields},
         "marks": [mark.to_record() for mark in exchange.marks],
         **({"mark_format": started.mark_format} if started.mark_format else {}),
-        **make_region_record(last_media),
+        **make_region_record(media),
         "closer": _make_closer_record(answer.closer) if answer.closer else None,
         "finish": answer.finish,
         "notes": [note for note in notes if note],

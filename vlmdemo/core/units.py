@@ -43,6 +43,9 @@ def format_money(dollars: float) -> str:
 
 
 def format_clock(seconds: float) -> str:
-    """Return a time in a clip to a tenth of a second, such as "1:02.5"."""
+    """Return a time in a clip to a tenth of a second, such as "1:02.5" or "1:00:20.0"."""
     minutes, tenths = divmod(round(seconds * 10), 600)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}:{minutes:02}:{tenths / 10:04.1f}"
     return f"{minutes}:{tenths / 10:04.1f}"

@@ -210,11 +210,15 @@ def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ..
 
 
 def note_frame_gaps(request: Request, visuals: Sequence[Visual]) -> list[Note]:
-    """Return a note for each clip whose frames are too far apart for a question to be safe. A search needs none."""
+    """Return a note for each clip whose frames are too far apart for a question to be safe. A search needs none.
+
+    Only the latest message that has files counts, since the question is taken to be about those.
+    """
     if request.turns[-1].is_search:
         return []
+    latest_count = next((len(turn.media) for turn in reversed(request.turns) if turn.media), 0)
     notes = []
-    for visual in visuals:
+    for visual in visuals[len(visuals) - latest_count :]:
         if visual.has_gaps:
             text = (
                 f"The model got only {plural(len(visual.layout.frames), 'frame')} of {visual.media.name}, with up to "

@@ -85,19 +85,22 @@ class SearchPlan:
 
 
 def find_clip(turns: Sequence[Turn]) -> tuple[int, Clip]:
-    """Return the clip to search, which is the latest attachment, and its index among the conversation's inputs."""
+    """Return the one clip of the latest message that has files, and its index among the conversation's inputs."""
     label = TASKS["when"]
     latest_media = next((turn.media for turn in reversed(turns) if turn.media), ())
     if not latest_media:
         raise UserError(f"{label} needs a video. Attach one first.")
-    if len(latest_media) > 1:
-        raise UserError(f"{label} searches one video at a time, and this message has several inputs. Attach only one.")
-    (clip,) = latest_media
-    if isinstance(clip, MissingFile):
-        raise UserError(f"{clip.path.name} is missing from the history's folder. Attach it again.")
-    if not isinstance(clip, Clip):
-        raise UserError(f"{label} needs a video, and {clip.name} is a picture. Attach a video, or ask a question.")
-    return sum(len(turn.media) for turn in turns) - 1, clip
+    first_index = sum(len(turn.media) for turn in turns) - len(latest_media)
+    clips = [(index, media) for index, media in enumerate(latest_media, first_index) if isinstance(media, Clip)]
+    if len(clips) > 1:
+        raise UserError(f"{label} searches one video at a time, and this message has several. Attach only one.")
+    if clips:
+        return clips[0]
+    for media in latest_media:
+        if isinstance(media, MissingFile):
+            raise UserError(f"{media.path.name} is missing from the history's folder. Attach it again.")
+    name = latest_media[0].name
+    raise UserError(f"{label} needs a video, and {name} is a picture. Attach a video, or ask a question.")
 
 
 def plan_search(

@@ -24,6 +24,16 @@ _STATEMENT = re.compile(rf" {_AUXILIARY} |^(?:(?:the|an?) \w+|someone|somebody|h
 
 _REPLY_OPENING = re.compile(r"^\W*(?:(?:the )?answer(?: is)?\W+)?(yes|no)\b(?! (?:or|idea|way|image|picture)\b)")
 _REPLY_ENDING = re.compile(r"(?:[.:,\n]|\bis)[\s*\"']*(yes|no)\W*$")
+# A denial is a single clause, since a second one may take it back.
+_DENIAL = re.compile(
+    r"\W*(?:there(?: is| are|'s) not?|there (?:is|are)n't|i see no|i (?:do not|don't) see"
+    r"|(?:the|this) (?:image|picture|frame) (?:does not|doesn't) (?:show|contain)) (?P<thing>[\w' -]+)[.!*\"]*"
+)
+# These deny that the model can tell, or that it got a picture, and not that the thing is there.
+_NOT_A_THING = re.compile(
+    r"^(?:(?:an?|any|the|your) )?(?:image|picture|photo|frame|video|attachment|way|telling|doubt|question)s?\b"
+    r"|\b(?:but|except|other|enough|sufficient|clear|clearly|well|whether|if|tell|determine)\b"
+)
 
 
 def write_question(text: str) -> str:
@@ -61,9 +71,12 @@ def read_probability(token: Token) -> float | None:
 
 
 def read_words(reply: str) -> float | None:
-    """Return 1 for a reply that says yes, 0 for one that says no, and None for any other."""
-    reply = reply.strip().lower()
+    """Return 1 for a reply that says yes, 0 for one that says no or plainly denies, and None for any other."""
+    reply = reply.strip().lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     match = _REPLY_OPENING.match(reply) or _REPLY_ENDING.search(reply[-40:])
-    if match is None:
-        return None
-    return 1.0 if match[1] == "yes" else 0.0
+    if match:
+        return 1.0 if match[1] == "yes" else 0.0
+    denial = _DENIAL.fullmatch(reply)
+    if denial and not _NOT_A_THING.search(denial["thing"]):
+        return 0.0
+    return None

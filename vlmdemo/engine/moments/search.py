@@ -383,7 +383,8 @@ class _Run:
 
     def _make_unreadable_error(self) -> ModelUnable:
         reply = next(iter(self._unreadable.values()))
-        example = f"It replied {reply[:_MAX_QUOTED_CHARS]!r}" if reply else "Its reply was empty or cut off"
+        quoted = reply[:_MAX_QUOTED_CHARS].rstrip(".!? \n")
+        example = f"It replied {quoted!r}" if reply else "Its reply was empty or cut off"
         return ModelUnable(
             f"{short_name(self._search.checkpoint.id)} said neither yes nor no for "
             f"{plural(len(self._unreadable), 'frame')}. {example}. Reword the search, or choose another model."
