@@ -1,9 +1,12 @@
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
 
+import av
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support import DATA, EXAMPLES, frame_number, numbered_frame, write_clip
 from vlmdemo.core.errors import UserError
@@ -108,3 +111,20 @@ def test_decord_is_imported_only_when_chosen(clip_path, reader):
     )
     said = subprocess.check_output([sys.executable, "-c", code, clip_path, reader], text=True)
     assert said.strip() == str(reader == "decord")
+
+
+def test_a_seek_heeds_the_encoder_that_the_first_frame_names(tmp_path):
+    # FFmpeg decodes 4:4:4 in another way if the first frame names an x264 before build 151, which had a bug.
+    path = tmp_path / "new.mp4"
+    photo = Image.open(EXAMPLES / "coffee.png").convert("RGB").resize((160, 96))
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 10, {"g": "5", "bf": "0"}, width=160, height=96, pix_fmt="yuv444p")
+        for number in range(20):
+            container.mux(stream.encode(av.VideoFrame.from_image(photo.rotate(number))))
+        container.mux(stream.encode())
+    relabelled = tmp_path / "relabelled.mp4"
+    relabelled.write_bytes(re.sub(rb"x264 - core \d{3}", b"x264 - core 142", path.read_bytes()))
+
+    (as_new,) = open_media(path)[0].load_frames([15])
+    (as_old,) = open_media(relabelled)[0].load_frames([15])
+    assert not np.array_equal(as_new, as_old)
