@@ -41,7 +41,6 @@ def test_it_rounds_only_the_tower_and_float32_rounds_nothing(fast_processor, mon
 
 
 def test_it_is_off_unless_it_is_asked_for_and_faster(monkeypatch, caplog):
-    caplog.set_level("WARNING", logger="vlmdemo.engine.local.devices")  # The doctor's tests leave it silenced.
     monkeypatch.setattr(bfloat16, "is_faster", lambda: True)
     assert not find_device(Settings(device="cpu")).uses_bfloat16_tower
     monkeypatch.setattr(bfloat16, "is_faster", lambda: False)

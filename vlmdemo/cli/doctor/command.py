@@ -41,13 +41,18 @@ def _run_checks(settings: Settings, output: Output) -> Iterator[CheckResult]:
         yield run_check("hub", installation.check_hub)
         return
 
-    # The device check prints the warning about an unusable GPU, so it is not logged as well.
-    logging.getLogger("vlmdemo.engine.local.devices").setLevel(logging.ERROR)
     engine: Engine | None = None
 
     def start_engine() -> Finding:
         nonlocal engine
-        engine = Engine(settings)
+        # This check prints the warning about an unusable GPU, so it is not logged as well.
+        device_log = logging.getLogger("vlmdemo.engine.local.devices")
+        earlier_level = device_log.level
+        device_log.setLevel(logging.ERROR)
+        try:
+            engine = Engine(settings)
+        finally:
+            device_log.setLevel(earlier_level)
         return hardware.check_device(engine.device)
 
     yield run_check("device", start_engine)
