@@ -53,7 +53,7 @@ class _Answer(NamedTuple):
 
 
 class _Answers:
-    """As much of a batch's results as voting needs. A column with no answer at all takes no part."""
+    """Holds as much of a batch's results as voting needs. A column with no answer at all takes no part."""
 
     def __init__(self, lines: Iterable[Line]) -> None:
         self.by_id: dict[str, _Answer] = {}
