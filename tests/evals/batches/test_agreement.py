@@ -19,8 +19,8 @@ from vlmdemo.evals.batches.grading import export_file, render_current_summary
 from vlmdemo.evals.batches.reporting.agreement_verdict import build_agreement_verdict, summarize_agreement
 from vlmdemo.evals.batches.reporting.standings import compute_standings
 from vlmdemo.evals.batches.storage.results import ResultsFolder
+from vlmdemo.evals.batches.two_replies import compare_replies
 from vlmdemo.evals.scoring.scorer import ScoringContext
-from vlmdemo.evals.scoring.two_replies import compare_replies
 
 CATS = "How many cats are there?"
 DESCRIBE = "Describe the picture."

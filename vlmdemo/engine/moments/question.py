@@ -23,7 +23,7 @@ _QUESTION = re.compile(rf"^{_AUXILIARY} ")
 _STATEMENT = re.compile(rf" {_AUXILIARY} |^(?:(?:the|an?) \w+|someone|somebody|he|she|it) \w+[^\Wsu]s\b")
 
 _REPLY_OPENING = re.compile(r"^\W*(?:(?:the )?answer(?: is)?\W+)?(yes|no)\b(?! (?:or|idea|way|image|picture)\b)")
-_REPLY_ENDING = re.compile(r"(?:[.:,\n]|\bis)[\s*\"']*(yes|no)\W*$")
+_REPLY_ENDING = re.compile(r"(?:[.:,\n]|\bis)[\s*\"']{0,20}(yes|no)\W*$")
 # A denial is a single clause, since a second one may take it back.
 _DENIAL = re.compile(
     r"\W*(?:there(?: is| are|'s) not?|there (?:is|are)n't|i see no|i (?:do not|don't) see"

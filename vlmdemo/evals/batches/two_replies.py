@@ -26,7 +26,8 @@ _MAX_TRIED_VALUES = 12  # The last ones in a reply, since its answer comes after
 
 _HAN = re.compile(r"[\u2e80-\u9fff]")
 _ASKS_FOR_NUMBER = re.compile(r"\b(?:how (?:many|much)|count|number of)\b|多少", re.IGNORECASE)
-_STATEMENT = re.compile(r"(.+?)(?: (?:is|are|was|were|says|reads|shows|see):?|'s|:) (.+)")  # "The car is red."
+# Such as "The car is red."
+_STATEMENT = re.compile(r"(.+?)(?: (?:is|are|was|were|says|reads|shows|see):?|'s|:) (.+)", re.DOTALL)
 _FRAMING_WORDS = extract_keywords("I see photo")  # These may stand around an answer, and add nothing to it.
 _DIGITS = re.compile(r"\d+")
 
