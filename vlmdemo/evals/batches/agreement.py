@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from vlmdemo.core.json_objects import read_object_data, walk_named_leaves
 from vlmdemo.core.units import plural
+from vlmdemo.evals.batches.storage.line_marks import has_coordinates
 from vlmdemo.evals.batches.storage.results import Line, has_answer, is_conversion, is_cut_in_reasoning, is_incomplete
 from vlmdemo.evals.batches.two_replies import asks_for_number, compare_replies
 from vlmdemo.evals.documents.comparison import check_document
 from vlmdemo.evals.documents.references import make_text_reference
 from vlmdemo.evals.scoring.objects import is_blank, score_fields
-from vlmdemo.evals.scoring.places import has_coordinates, match_marks
+from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.evals.scoring.scorer import ScoringContext
 from vlmdemo.evals.scoring.text import fold
 from vlmdemo.evals.spans import OVERLAP_RULE, measure_overlap

@@ -5,6 +5,5 @@
 - Boxes and points go to `places`, and a JSON object to `objects`, which compares it field by field.
 - A single value goes to `values`. Its kind (`choices`, `dates`, `numbers` or `phrases`) finds the *mentions* of such
   values in a sentence, and `judging` decides from them, in the same way for every kind.
-- `two_replies` tells by the same rules whether two replies give the same short answer.
 - `metrics` has the benchmarks' own scores, which can take the place of all these rules.
 """

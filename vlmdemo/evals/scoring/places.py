@@ -17,7 +17,6 @@ _MIN_IOU = 0.5  # Two boxes match if their intersection over union is at least t
 _MAX_POINT_DISTANCE = 0.05  # Two points match within this share of the picture's diagonal.
 _MAX_TIME_GAP_S = 0.3
 _NESTED_LIST_START = re.compile(r"\[\s*(?:\[|\])")  # "[[" or "[]"
-_COORDINATES = re.compile(r"\d\s*+,\s*+\d")  # Two numbers of a list: "120, 45"
 
 
 class _Bounds(NamedTuple):
@@ -51,11 +50,6 @@ def parse_places(text: str) -> list[Mark] | None:
         points = tuple(zip(numbers[0::2], numbers[1::2], strict=True))
         marks.append(Mark("box" if len(numbers) == 4 else "point", points, label="expected", input=0))
     return marks
-
-
-def has_coordinates(text: str) -> bool:
-    """Tell whether a text has numbers that may be meant as a box or a point."""
-    return bool(_COORDINATES.search(text))
 
 
 def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[Size]) -> tuple[int, int, int]:

@@ -12,9 +12,10 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.batches.agreement import AGREEMENT_KEYS, measure_agreement
 from vlmdemo.evals.batches.questions import Question, QuestionFile
+from vlmdemo.evals.batches.storage.line_marks import has_coordinates
 from vlmdemo.evals.batches.storage.results import VERSION, VERSION_1_SCORES, Line, has_answer, is_incomplete
 from vlmdemo.evals.documents.comparison import DocumentCheck
-from vlmdemo.evals.scoring.places import has_coordinates, parse_places
+from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.scorer import SCORE_KEYS, ScoringContext, score_answer
 from vlmdemo.evals.spans import decode_spans, score_moments
 from vlmdemo.families.marks import Mark

@@ -1,5 +1,6 @@
 """Works out, from a result line, what the model saw and where its answer points."""
 
+import re
 from collections.abc import Sequence
 
 from vlmdemo.chat.searches import PlannedDevice, lay_out_search
@@ -12,6 +13,13 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import GroundedAnswer, Mark
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media, cut_region, parse_region
+
+_COORDINATES = re.compile(r"\d\s*+,\s*+\d")  # Two numbers of a list: "120, 45"
+
+
+def has_coordinates(text: str) -> bool:
+    """Tell whether a text has numbers that may be meant as a box or a point."""
+    return bool(_COORDINATES.search(text))
 
 
 def parse_line_marks(line: Line, visuals: Sequence[Visual], checkpoint: Checkpoint) -> GroundedAnswer:
