@@ -15,10 +15,10 @@ from vlmdemo.evals.batches.storage.results import Line, has_answer, is_conversio
 from vlmdemo.evals.batches.two_replies import asks_for_number, compare_replies
 from vlmdemo.evals.documents.comparison import check_document
 from vlmdemo.evals.documents.references import make_text_reference
-from vlmdemo.evals.scoring.objects import is_blank, score_fields
+from vlmdemo.evals.scoring.objects import EMPTY_VALUES, score_fields
 from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.evals.scoring.scorer import ScoringContext
-from vlmdemo.evals.scoring.text import fold
+from vlmdemo.evals.scoring.text import fold, normalize
 from vlmdemo.evals.spans import OVERLAP_RULE, measure_overlap
 from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.marks import Mark
@@ -130,7 +130,7 @@ def _prepare_fields(reference: Any, other: Any) -> Any:
     if isinstance(reference, list):
         return [_prepare_fields(item, None) for item in reference]
     if not isinstance(reference, dict):
-        return None if isinstance(reference, str) and is_blank(reference) else reference
+        return None if isinstance(reference, str) and normalize(reference) in EMPTY_VALUES else reference
     other_fields = other if isinstance(other, dict) else {}
     other_by_loose_key = {fold(key): value for key, value in other_fields.items()}
     prepared = {key: _prepare_fields(value, other_by_loose_key.get(fold(key))) for key, value in reference.items()}

@@ -13,7 +13,7 @@ from vlmdemo.evals.scoring.judging import Check
 from vlmdemo.evals.scoring.text import find_phrase, fold, normalize
 from vlmdemo.evals.scoring.values import check_field, make_value_key
 
-_EMPTY_VALUES = ("", "null", "none", "n/a")
+EMPTY_VALUES = ("", "null", "none", "n/a")
 _LIST_MARKER_CHARACTERS = "-*•|0123456789. \t"
 
 # The start of a JSON object, or of a list of them: {"total" or [{"total"
@@ -39,11 +39,6 @@ def parse_object(text: str) -> Any:
         return json.loads(text, parse_float=str, parse_int=str)
     except (ValueError, RecursionError):
         return None
-
-
-def is_blank(text: str) -> bool:
-    """Tell whether a field's text says that it has no value."""
-    return normalize(text) in _EMPTY_VALUES
 
 
 def score_fields(reply: str, expected: Any, date_order: DateOrder | None = None) -> list[FieldScore]:
@@ -130,7 +125,7 @@ def _compare_values(given: Any, expected: Any, name: str, date_order: DateOrder 
     given_text = format_value(given)
     expected_text = format_value(expected)
     if not expected_text:
-        check = Check(is_blank(given_text), is_sure=True)
+        check = Check(normalize(given_text) in EMPTY_VALUES, is_sure=True)
     elif isinstance(given, dict | list):
         check = Check(is_right=False, is_sure=True)  # A list of guesses would hold the right one sooner or later.
     else:
