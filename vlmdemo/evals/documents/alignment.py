@@ -69,7 +69,7 @@ def _separate_different_units(answer: Side, reference: Side) -> None:
 
 
 def _credit_repeated_cells(side: Side, other: Side) -> None:
-    """Where a table repeats a heading and only an optional copy was paired, give its partner to the one that counts."""
+    """Pair a table's missed heading with the partner of an optional copy of it, so that it does not count as lost."""
     copies = defaultdict(list)
     for index, word in enumerate(side.words):
         if word.is_optional and word.span.cell and not side.is_free(index):
