@@ -27,7 +27,7 @@ from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.navigation.navigation import Navigation
 from vlmdemo.ui.parts.history.history_dialog import create_history_dialog
 from vlmdemo.ui.parts.status.status import create_status_line
-from vlmdemo.ui.server import manual, pages, urls
+from vlmdemo.ui.server import manual, pages, static_files, urls
 from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.call_limiter import CallLimiter
 from vlmdemo.ui.server.endpoints import add_endpoints
@@ -134,7 +134,7 @@ def build(settings: Settings, uploads: Uploads) -> App:
     threading.Thread(target=_clean_up_periodically, args=(blocks, services), daemon=True).start()
     warm_up_worker()
 
-    routes = [urls.ROUTE, manual.ROUTE, Pulse(services).route, Live(services).route]
+    routes = [urls.ROUTE, static_files.ROUTE, manual.ROUTE, Pulse(services).route, Live(services).route]
     routes += OpenAIRoutes(engine, picker, settings, call_limiter).routes
     return App(blocks, routes, services.visitors.owner_secret)
 
