@@ -3,6 +3,11 @@
 Usage: python scripts/check_closer.py [TABLE] [--model ID] [--budget N]...
 
 TABLE is a batch's table of questions. Without one, the questions are about drawn charts and the example photographs.
+
+Each answer may take 32 tokens. The manual's receipts are 24 of ICDAR 2019 SROIE, each asked for its total and its date.
+The regions' shapes, the weight of digits and what trimming takes for dust were chosen on them. At each of the two
+budgets, a closer look spoilt one of their 48 answers. Half of the charts' questions ask for one bar's value, and half
+for the highest bar. Only the first half gained. The photographs' right answers are model-labelled.
 """
 
 import argparse

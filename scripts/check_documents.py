@@ -5,6 +5,16 @@
 FOLDER holds PDFs, perhaps each with a reference NAME.md, and their transcriptions in `answers/`. A transcription is a
 file NAME.LABEL.txt for the first page or NAME.PAGE.LABEL.txt for another, or a line of a .jsonl file with the keys
 `file`, `page`, `text` and perhaps `budget` and `precision`.
+
+The manual's eleven faithful pages are from docling's test data:
+
+- One page of a paper, as its reference file and Chandra's recorded answer have it. It was used for tuning.
+- Three pages of prose, as granite-docling converted them in full precision. They were used for tuning.
+- Four model-labelled pages that were used for tuning: Arabic, a cover, a diagram, and a page with hidden text.
+- Three model-labelled pages that were not: prose, and a manual's pages with a table, code and screenshots.
+
+The model-labelled ones were written from the pages' pictures. Formulas, Chinese, Japanese, form fields and OCR layers
+over scans were tried only on small made-up pages.
 """
 
 import argparse

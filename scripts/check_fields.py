@@ -4,6 +4,9 @@ Usage: python scripts/check_fields.py TABLE ANSWERS [--model ID] [--budget N] [-
 
 TABLE is a batch's table whose right answers are objects. Each file is asked for its fields in the table's order and in
 reverse. The raw answers are added to the file ANSWERS, and those that it already holds are scored without a model.
+
+The manual's figures are for the company, date and total, in that order, of 24 receipts from ICDAR 2019 SROIE, on a CPU.
+A company counts only if its whole name is right. With so few receipts, a share's 95% interval is up to 37 points wide.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 Usage: python scripts/check_scores.py FILE
 
 FILE is JSONL with `model`, `text`, `options`, `expected`, the benchmark's `correct`, and perhaps `question`.
+
+The manual's 1,915 answers are Gemini Pro's published ones to MATH-V: 983 short ones, and 932 that reason step by step.
+The rules were tuned on them. They agree with the benchmark on 99.8% and 99.5%, and are unsure of 0.8% and 9.9%.
 """
 
 import json

@@ -4,6 +4,8 @@ Usage: python scripts/simulate_votes.py [SHARE]
 
 A simulated person votes on the pairs that the page would show, and stops as soon as the ranking is settled. The runs
 are seeded. SHARE multiplies their number.
+
+The manual's figures are for two columns on 200 inputs, and a person who never votes for a tie.
 """
 
 import random

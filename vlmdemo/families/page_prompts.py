@@ -1,6 +1,8 @@
-"""The prompt with which each model is asked to convert a page. docs/documents.md gives their sources.
+"""The prompt with which each model is asked to convert a page.
 
 These follow the model and not its family, since most document models are fine-tunes with a prompt of their own.
+Docling's is from its model card, Qwen3-VL's from Qwen's cookbook on document parsing, and DeepSeek-OCR's from
+DeepSeek's example.
 """
 
 import re

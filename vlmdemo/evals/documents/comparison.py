@@ -1,4 +1,15 @@
-"""Check a transcribed page against its reference: a score, what was lost or invented, and where."""
+"""Check a transcribed page against its reference: a score, what was lost or invented, and where.
+
+The score is the F1 of the words. Each word of the reference can be found once, so a loop costs as invented text does.
+Order is not scored, since a text layer's own order is often not the reader's.
+
+A model may keep or leave out running headers and footers, page numbers, bullets, list numbers, footnote marks, slanted
+watermarks and text inside figures. Headers and figures are told by their place and shape, which can go wrong both ways:
+a bar chart with no caption counts as text.
+
+A number's sign and decimal point matter, and so does a changed currency or percent sign. A number that only names
+something, as in "Table 1" or "[22]", counts as a word.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

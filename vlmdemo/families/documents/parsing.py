@@ -1,4 +1,11 @@
-"""Recognises the format of a transcribed page, and parses it."""
+"""Recognises the format of a transcribed page, and parses it.
+
+Boxes run from 0 to 500 in DocTags, to 1000 in HTML and in Qwen's Markdown, and to 999 in DeepSeek-OCR's answers. In
+layout JSON they are pixels of the picture as it was sent, so they are too small if a server shrinks it further.
+
+DocTags was checked against `docling-core` on 14 recorded answers. Chandra's HTML, DeepSeek-OCR's Markdown and the JSON
+of dots.ocr were each checked on one recorded answer, and Qwen's formats on none.
+"""
 
 import re
 from collections.abc import Callable

@@ -1,6 +1,18 @@
-"""The named formats of models outside the four families, and the choice of one. docs/seeing.md gives their sources.
+"""The named formats of models outside the four families, and the choice of one.
 
 Answers store a format's name, so a name must keep its meaning.
+
+The formats come from these sources:
+
+- Qwen3.5 and later are taken to write as Qwen3-VL's cookbooks show.
+- Qwen2.5-VL: Qwen's cookbook on spatial understanding, and https://github.com/QwenLM/Qwen3-VL/issues/866
+- Qwen2-VL: https://arxiv.org/abs/2409.12191
+- Gemini: https://ai.google.dev/gemini-api/docs/image-understanding
+- Gemma 4: https://ai.google.dev/gemma/docs/capabilities/vision/image
+- PaliGemma: https://github.com/google-research/big_vision/tree/main/big_vision/configs/proj/paligemma
+  Its evaluator divides by 1,023, which differs from our 1,024 by 0.1%.
+- InternVL: https://internvl.readthedocs.io/en/latest/get_started/chat_data_format.html#grounding-detection-data
+- GLM-4.1V to 4.6V: https://github.com/zai-org/GLM-V#grounding
 """
 
 import math

@@ -1,4 +1,9 @@
-"""Checks a judge: against itself, against the controls, and against the user's own votes."""
+"""Checks a judge: against itself, against the controls, and against the user's own votes.
+
+The thresholds were chosen and not measured. They are tested with stand-in judges that are fair, biased to the first
+answer, biased to length, and always tied. How often a judge chose the longer answer is reported but fails none, since
+the better answer may be the longer one.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple

@@ -1,4 +1,8 @@
-"""Chooses the pairs that a judge gets. The same answers always give the same pairs, so a rerun asks nothing again."""
+"""Chooses the pairs that a judge gets. The same answers always give the same pairs, so a rerun asks nothing again.
+
+Up to three columns, every pair is judged. With more, each column meets two others on each question. So 100 questions
+take 200 calls for two columns, and 200 calls a column for three or more. The controls add 8.
+"""
 
 import hashlib
 import re
