@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -6,7 +7,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.catalog import RELEASES
-from vlmdemo.ui.model_picker import ModelPicker
+from vlmdemo.ui.model_picker import ModelPicker, describe_strengths
 from vlmdemo.ui.parts.selector.selector import build_selector_value
 from vlmdemo.ui.visitor import Visitor
 
@@ -34,12 +35,29 @@ def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
     assert picker.default_model == tiny_model("isaac")
     assert view["open"] is False
     assert view["table"].count("data-model") == 1
+    assert "Good for" in view["table"]
+    assert not re.search(r"[Dd]ownload|Memory|\d [kMG]B", view["table"] + view["summary"] + view["memory"])
+
+
+@pytest.mark.parametrize(
+    ("model", "strengths"),
+    [
+        ("HuggingFaceTB/SmolVLM-256M-Instruct", "photos"),
+        ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "photos, video"),
+        ("ibm-granite/granite-docling-258M", "documents"),
+        ("allenai/Molmo2-4B", "photos, pointing, video"),
+        ("PerceptronAI/Isaac-0.2-1B", "photos, pointing"),
+        ("Qwen/Qwen3-VL-2B-Thinking", "photos, pointing, video, documents, reasoning"),
+    ],
+)
+def test_a_model_is_described_by_what_it_is_good_for(model, strengths):
+    assert describe_strengths(model) == strengths
 
 
 def test_a_folder_without_weights_is_not_called_downloaded(engine, tiny_model, tmp_path):
     shutil.copytree(tiny_model("isaac"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     picker = ModelPicker(Settings(models=(str(tmp_path / "bare"),)), engine.pool)
-    assert build_selector_value(picker, Visitor(), picker.default_model, False)["summary"].startswith(
+    assert build_selector_value(picker, Visitor(), picker.default_model, False)["summary"].endswith(
         "its weights are not here"
     )
 

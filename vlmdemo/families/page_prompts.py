@@ -26,6 +26,7 @@ _CHANDRA_PROMPT = (
     "Page-Header, Page-Footer, Image, Section-Header, Table, Text, Complex-Block, Code-Block, Form, Table-Of-Contents "
     "and Figure. Put formulas in math tags as LaTeX, and give merged table cells their colspan and rowspan."
 )
+_QWEN3_VL_PROMPT = "qwenvl html"  # Unlike its Markdown format, this has a box for every block.
 
 # By a pattern in a model's names or type. The first match counts, so a fine-tune comes before its base model.
 _PROMPTS = {
@@ -33,7 +34,7 @@ _PROMPTS = {
     r"deepseek[-_]?ocr": "<|grounding|>Convert the document to markdown.",
     r"dots[-_.]?m?ocr": _DOTS_PROMPT,
     r"chandra": _CHANDRA_PROMPT,
-    r"qwen[-_]?3[-_]?vl": "qwenvl html",  # Unlike its Markdown format, this has a box for every block.
+    r"qwen[-_]?3[-_]?vl": _QWEN3_VL_PROMPT,
 }
 
 
@@ -43,3 +44,8 @@ def choose_page_prompt(clues: Sequence[str]) -> str:
         if any(re.search(pattern, clue.lower()) for clue in clues):
             return prompt
     return PLAIN_PAGE_PROMPT
+
+
+def is_for_documents_only(page_prompt: str) -> bool:
+    """Return whether the models with this page prompt were trained to convert pages, and not to chat."""
+    return page_prompt not in (PLAIN_PAGE_PROMPT, _QWEN3_VL_PROMPT)

@@ -22,6 +22,7 @@ from vlmdemo.engine.checkpoints.servers import add_server
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.offers import ModelInfo, choose_default_model, describe_model, describe_models, list_offered_models
 from vlmdemo.families.catalog import RELEASES, choose_rivals, find_release
+from vlmdemo.families.page_prompts import PLAIN_PAGE_PROMPT, is_for_documents_only
 from vlmdemo.ui.server.access import is_proxied
 from vlmdemo.ui.visitor import Visitor
 
@@ -216,6 +217,32 @@ class ModelPicker:
                 if self.pool.can_fit(resolve(suggested_model), four_bit=False):
                     return suggested_model
         return None
+
+
+def list_strengths(model: str) -> list[str]:
+    """Return what a model is good for, of "photos", "pointing", "video", "documents" and "reasoning".
+
+    It goes by how the model is built and asked, and not by any score.
+    """
+    checkpoint = resolve_if_known(model)
+    if checkpoint is None:
+        return ["photos"]
+    if is_for_documents_only(checkpoint.page_prompt):
+        return ["documents"]
+    grounding = checkpoint.get_grounding()
+    abilities = {
+        "pointing": grounding.can_do("point") or grounding.can_do("detect"),
+        "video": checkpoint.geometry.can_receive_video,
+        # A model with a page prompt of its own gives a box for each block of the page.
+        "documents": checkpoint.page_prompt != PLAIN_PAGE_PROMPT,
+        "reasoning": checkpoint.release is not None and checkpoint.release.thinks,
+    }
+    return ["photos", *(name for name, is_able in abilities.items() if is_able)]
+
+
+def describe_strengths(model: str) -> str:
+    """Return what a model is good for as plain text, such as "photos, pointing, video"."""
+    return ", ".join(list_strengths(model))
 
 
 @contextmanager

@@ -66,6 +66,9 @@ def test_a_moment_plays_and_can_be_asked_about(visit, url, script, clip, width):
     for label in search.locator(".timeline small").all():
         assert label.bounding_box()["height"] < 20  # one line
 
+    task_button(me).click()
+    expect(me.tiles.locator(".search-plan")).to_have_count(0)
+    task_button(me).click()
     expect(task_button(me)).to_have_attribute("aria-pressed", "true")
     search.locator("[data-ask-about]").click()
     expect(task_button(me)).to_have_attribute("aria-pressed", "false")

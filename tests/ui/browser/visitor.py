@@ -116,8 +116,9 @@ class Visitor:
 
     def budget(self, value):
         if value in ("auto", "released"):
-            self.press(value.replace("released", "model’s default"))
+            self.press("Fast" if value == "auto" else "Full detail")
         else:
+            self.press("Custom")
             self.page.get_by_role("textbox", name="Budget", exact=True).fill(str(value))
 
     def open_tab(self, name):

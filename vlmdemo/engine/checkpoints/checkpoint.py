@@ -146,11 +146,15 @@ class Checkpoint:
             names.append(self.server.served_as)
         return [short_name(name) for name in names]
 
+    @property
+    def page_prompt(self) -> str:
+        """The prompt with which it is asked to convert a page."""
+        return choose_page_prompt([*self._list_names(), self.model_type or ""])
+
     def phrase_tasks(self, turns: Sequence[Turn], system: str) -> tuple[list[Turn], str]:
         """Return the turns and the system prompt, with each task put in this model's words."""
-        page_prompt = choose_page_prompt([*self._list_names(), self.model_type or ""])
         turns = [
-            replace(turn.wrap_text(before=f"{page_prompt} "), task=None) if turn.is_conversion else turn
+            replace(turn.wrap_text(before=f"{self.page_prompt} "), task=None) if turn.is_conversion else turn
             for turn in turns
         ]
         return self.get_grounding().phrase_tasks(turns, system)

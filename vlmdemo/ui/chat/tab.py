@@ -21,7 +21,7 @@ from vlmdemo.engine.checkpoints.resolver import parse_model_id
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import MissingFile
 from vlmdemo.ui.chat.showcase import render_showcase
-from vlmdemo.ui.chat.tiles_panel import is_about_search, render_tiles_panel
+from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.parts.controls import controls
 from vlmdemo.ui.parts.controls.budget import create_budget_control
 from vlmdemo.ui.parts.message_box.drafts import build_question
@@ -277,7 +277,7 @@ class ChatTab(ConversationTab):
         item = event.item
         task = event.controls["task"]
         draft = event.tab_state.draft.model_copy(update={"text": ""})
-        if is_about_search(item.conversation, task, has_new_files=bool(draft.attachments)):
+        if task == "when":
             return None  # A search reads frames of its own, which the ordinary ones could push out of the cache.
         if draft.attachments or task:
             question = build_question(draft, task, event.visitor, self.settings)

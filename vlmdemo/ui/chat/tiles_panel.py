@@ -71,7 +71,7 @@ def render_tiles_panel(
             problems += render_problem(error)
     inputs += [_Input(media, attachment=None) for media in _list_sent_media(thread)]
     draft_media = [media for media, attachment in inputs if attachment]
-    if is_about_search(conversation, tab_state.controls["task"], has_new_files=bool(tab_state.draft.attachments)):
+    if tab_state.controls["task"] == "when":
         turns_to_search = list_search_turns(conversation, draft_media)
         return problems + _render_search(visitor, tab_state, turns_to_search, inputs, settings, engine)
 
@@ -118,13 +118,6 @@ def render_tiles_panel(
         card_settings = layout_settings._replace(other_inputs=tuple(other_inputs))
         cards.append(_render_card(card_settings, visual, pruning_mask, buttons, has_viewer))
     return f"<div>{problems}</div>{heading}{''.join(cards)}"
-
-
-def is_about_search(conversation: Conversation, task: str, has_new_files: bool) -> bool:
-    """Return whether the draft is a search, or has neither a task nor files and follows one."""
-    if task or has_new_files:
-        return task == "when"
-    return len(conversation) > 0 and conversation.questions[-1].is_search
 
 
 def _render_search(

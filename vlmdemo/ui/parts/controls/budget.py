@@ -8,5 +8,5 @@ from vlmdemo.ui.widgets import create_widget
 
 
 def create_budget_control(value: str, elem_id: str = "budget") -> gr.HTML:
-    """Add the control to the page. Its value is the budget as it was typed."""
+    """Add the control to the page. Its value is "auto" (Fast), "released" (Full detail) or a typed number."""
     return create_widget(Path(__file__).with_name("budget.html"), value, elem_id)

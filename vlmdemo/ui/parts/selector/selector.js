@@ -16,7 +16,7 @@ function render() {
   fill(find(".device-warning"), view.warning, "textContent");
   for (const part of ["summary", "memory", "table"]) fill(find("." + part), view[part]);
   element.closest("#toolbar")?.classList.toggle("fixed", view.fixed);
-  find("form").hidden = !view.open;
+  for (const part of element.querySelectorAll("[data-owner]")) part.hidden = !view.open;
   Object.assign(element.closest("[role=tabpanel]"), { cannot: view.cannot }).dispatchEvent(new Event("abilities"));
   if (focused) find(`tr[data-model="${CSS.escape(focused)}"] button`)?.focus();
   if (view.reply?.request !== request) return;

@@ -16,14 +16,14 @@ from vlmdemo.engine.checkpoints.registry import has_fixed_precision
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.request import TASKS
-from vlmdemo.ui.model_picker import ModelPicker
+from vlmdemo.ui.model_picker import ModelPicker, describe_strengths
 from vlmdemo.ui.parts.camera.camera import explain_no_live_mode
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import create_widget
 from vlmdemo.views.summary import format_precision
 
 _OTHER_FAMILY_LIMITS = "no attention"
-_FACT_HEADINGS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
+_MACHINE_HEADINGS = ("Download", "Memory", "In 4-bit", "Fits here")
 
 
 def create_selector(content: dict[str, Any]) -> gr.HTML:
@@ -33,6 +33,7 @@ def create_selector(content: dict[str, Any]) -> gr.HTML:
 
 def build_selector_value(picker: ModelPicker, visitor: Visitor, model: str, four_bit: bool) -> dict[str, Any]:
     """Return the selector's value for a visitor who has chosen this model."""
+    is_owner = picker.is_menu_open  # only the owner can do anything about the disk, the memory or the device
     offers = picker.list_models(visitor.typed_models)
     chosen = next((offer for offer in offers if offer.model == model), None)
     missing_abilities = _explain_missing_abilities(model) if chosen else {}
@@ -40,11 +41,11 @@ def build_selector_value(picker: ModelPicker, visitor: Visitor, model: str, four
         missing_abilities["live"] = reason
     return {
         "name": short_name(model),
-        "summary": _render_summary(chosen, four_bit) if chosen else "",
-        "table": _render_table(offers, model),
-        "memory": _render_memory(picker),
-        "warning": picker.pool.device.warning,  # not escaped, since the browser sets it as text
-        "open": picker.is_menu_open,  # shows the form for typing another model
+        "summary": _render_summary(chosen, four_bit, is_owner) if chosen else "",
+        "table": _render_table(offers, model, is_owner),
+        "memory": _render_memory(picker) if is_owner else "",
+        "warning": picker.pool.device.warning if is_owner else "",  # not escaped, since the browser sets it as text
+        "open": is_owner,  # shows the form for typing another model
         "fixed": has_fixed_precision(model),  # the 4-bit checkbox does not apply
         "cannot": missing_abilities,  # hides those tasks and examples, and the camera's Live mode
     }
@@ -63,9 +64,15 @@ def _explain_missing_abilities(model: str) -> dict[str, str]:
     return reasons
 
 
-def _render_summary(offer: ModelInfo, four_bit: bool) -> str:
+def _render_summary(offer: ModelInfo, four_bit: bool, is_owner: bool) -> str:
     """Return the line of facts that goes with the chosen model's name."""
-    facts = ["runs on a server"] if offer.remote else _list_local_facts(offer, four_bit)
+    facts = [f"for {describe_strengths(offer.model)}"]
+    if offer.remote:
+        facts.append("runs on a server")
+    else:
+        if is_owner and not offer.downloaded:
+            facts.append(_describe_download(offer))
+        facts += _list_precision_facts(offer, four_bit)
     if offer.commercial is False:
         facts.append(_render_warning("non-commercial"))
     if offer.family == OTHER.name:
@@ -73,48 +80,43 @@ def _render_summary(offer: ModelInfo, four_bit: bool) -> str:
     return " · ".join(facts)
 
 
-def _list_local_facts(offer: ModelInfo, four_bit: bool) -> list[str]:
-    """Return what it takes to run a model on this machine, as pieces of HTML."""
-    if offer.downloaded:
-        facts = ["downloaded"]
-    elif offer.download_bytes:
-        facts = [f"{format_bytes(offer.download_bytes)} to download"]
-    else:
-        facts = ["its weights are not here"]
-    if offer.fixed_precision == "4bit":
-        facts.append("4-bit")
+def _describe_download(offer: ModelInfo) -> str:
+    if offer.download_bytes:
+        return f"{format_bytes(offer.download_bytes)} to download"
+    return "its weights are not here"
 
-    fits = offer.fits_4bit if four_bit else offer.fits
-    memory_bytes = offer.memory_4bit_bytes if four_bit else offer.memory_bytes
-    if four_bit or not fits:  # only then does the memory matter to the visitor
-        facts.append(f"needs {format_bytes(memory_bytes)} of memory")
+
+def _list_precision_facts(offer: ModelInfo, four_bit: bool) -> list[str]:
+    """Return whether a model will run in 4-bit, and a warning if it does not fit, as pieces of HTML."""
+    is_4bit = offer.fixed_precision == "4bit" if offer.fixed_precision else four_bit
+    facts = ["4-bit"] if is_4bit else []
+    fits = offer.fits_4bit if is_4bit else offer.fits
     if not fits:
-        facts.append(_render_warning("fits only in 4-bit" if offer.fits_4bit else "too large for here"))
+        advice = "fits only in 4-bit: see Answer settings" if offer.fits_4bit else "too large for here"
+        facts.append(_render_warning(advice))
     return facts
 
 
 def _render_memory(picker: ModelPicker) -> str:
-    """Return the device's name, its free memory, and those of the loaded models that the visitor may use."""
+    """Return the device's name, its free memory, and the loaded models."""
     pool = picker.pool
     loaded_models = []
     for model in reversed(pool.models):
-        if picker.is_allowed(model.checkpoint.id):
-            name = escape(short_name(model.checkpoint.id))
-            precision = escape(format_precision(model.precision))
-            loaded_models.append(f"<b>{name}</b> {precision}, {format_bytes(model.weights_bytes)}")
+        name = escape(short_name(model.checkpoint.id))
+        precision = escape(format_precision(model.precision))
+        loaded_models.append(f"<b>{name}</b> {precision}, {format_bytes(model.weights_bytes)}")
     model_list = " · ".join(loaded_models)
     device_name = escape(pool.device.name)
-    if pool.device.zero_gpu:
-        return f"<span>{device_name}, lent for each answer</span><span>{model_list}</span>"
-
     free_bytes = max(pool.measure_capacity_bytes() - pool.count_loaded_bytes(), 0)
     loaded_line = f"Loaded: {model_list}" if loaded_models else "No model is loaded yet"
     return f"<span>{device_name}, {format_bytes(free_bytes)} free</span><span>{loaded_line}</span>"
 
 
-def _render_table(offers: list[ModelInfo], chosen_model: str) -> str:
+def _render_table(offers: list[ModelInfo], chosen_model: str, is_owner: bool) -> str:
     """Return the table of models, with a section for each family."""
-    headings = ("Model", *_FACT_HEADINGS)
+    headings = ["Model", "Good for", "Licence"]
+    if is_owner:
+        headings += _MACHINE_HEADINGS
     header = "".join(f'<th scope="col">{heading}</th>' for heading in headings)
     sections = []
     for family, members in groupby(offers, key=lambda offer: offer.family):
@@ -122,25 +124,27 @@ def _render_table(offers: list[ModelInfo], chosen_model: str) -> str:
         if family == OTHER.name:
             title += f" <small>{_OTHER_FAMILY_LIMITS}</small>"
         title_row = f'<tr class="family"><th colspan="{len(headings)}" scope="rowgroup">{title}</th></tr>'
-        rows = "".join(_render_row(offer, is_chosen=offer.model == chosen_model) for offer in members)
+        rows = "".join(_render_row(offer, offer.model == chosen_model, is_owner) for offer in members)
         sections.append(f"<tbody>{title_row}{rows}</tbody>")
     return f"<table><thead><tr>{header}</tr></thead>{''.join(sections)}</table>"
 
 
-def _render_row(offer: ModelInfo, is_chosen: bool) -> str:
+def _render_row(offer: ModelInfo, is_chosen: bool, is_owner: bool) -> str:
     model = escape(offer.model)
     button = f'<button type="button" title="{model}">{escape(short_name(offer.model))}</button>'
-    facts = zip(_FACT_HEADINGS, _list_row_facts(offer), strict=True)
-    cells = "".join(f'<td data-label="{heading}">{fact}</td>' for heading, fact in facts)
+    licence = _render_warning(offer.terms) if offer.commercial is False else offer.terms
+    facts = {"Good for": describe_strengths(offer.model), "Licence": licence}
+    if is_owner:
+        facts |= zip(_MACHINE_HEADINGS, _list_machine_facts(offer), strict=True)
+    cells = "".join(f'<td data-label="{heading}">{fact}</td>' for heading, fact in facts.items())
     aria_current = "true" if is_chosen else "false"
     return f'<tr data-model="{model}" aria-current="{aria_current}"><th scope="row">{button}</th>{cells}</tr>'
 
 
-def _list_row_facts(offer: ModelInfo) -> list[str]:
-    """Return a model's HTML for each of `_FACT_HEADINGS`."""
-    licence = _render_warning(offer.terms) if offer.commercial is False else offer.terms
+def _list_machine_facts(offer: ModelInfo) -> list[str]:
+    """Return a model's HTML for each of `_MACHINE_HEADINGS`."""
     if offer.remote:
-        return ["none: on a server", "–", "–", "–", licence]
+        return ["none: on a server", "–", "–", "–"]
 
     download = format_bytes(offer.download_bytes) if offer.download_bytes else "unknown"
     if offer.downloaded:
@@ -151,7 +155,7 @@ def _list_row_facts(offer: ModelInfo) -> list[str]:
         fits = _render_warning("in 4-bit")
     else:
         fits = _render_warning("no")
-    return [download, format_bytes(offer.memory_bytes), format_bytes(offer.memory_4bit_bytes), fits, licence]
+    return [download, format_bytes(offer.memory_bytes), format_bytes(offer.memory_4bit_bytes), fits]
 
 
 def _render_warning(html: str) -> str:
