@@ -4,6 +4,8 @@ Usage: python -m scripts.check_limits [--budget auto]
 
 Each family answers with a tiny random model at its released processor settings, so that the figures are those of
 the input and not of the weights.
+
+Time and memory are those of the whole command, with its decoders and with Python's start.
 """
 
 import argparse

@@ -1,6 +1,12 @@
 """Measure how well each precision reads, on signs and receipts that are drawn with known text.
 
 Usage: python scripts/check_reading.py [ID...]
+
+It asks 200 questions at one crop, and an answer is right if it holds every expected word. The questions guided which
+layers int4 keeps in int8, so int4's figure is not from unseen data.
+
+The manual's figure for `bfloat16_tower` is from a CPU without such instructions, on which each product's inputs and
+output were rounded. That gave the numbers of torch's bfloat16 kernel in over 99.9% of the places compared.
 """
 
 import random

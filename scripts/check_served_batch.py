@@ -4,6 +4,9 @@ Usage: python -m scripts.check_served_batch [cpu] [stream] [restart] [--runs N] 
 
 A stand-in server answers in a process of its own, so that neither a model nor the server is counted. FOLDER holds
 another version of this project, which is measured in turn with this one.
+
+The batch's photos are JPEG files that are sent as they are. One that must be turned, resized or converted costs more,
+and is not measured.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Crowd the real server on loopback, and switch its models back and forth. Exits with 1 if anything went wrong.
 
 Usage: python -m scripts.soak [--clients 16] [--requests 500] [--rounds 20] [--model A --model B]
+
+The models are SmolVLM-256M in both precisions and SmolVLM2-256M. Each client has a picture of its own, and every answer
+must have the tokens that the quiet server gave for it. The memory's growth is the median of the last quarter against
+that of the second.
 """
 
 import argparse

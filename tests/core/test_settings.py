@@ -106,7 +106,7 @@ def test_the_owners_names_and_precisions_hold_in_the_commands(file, tiny_model, 
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs" / "settings.md").read_text() + (ROOT / "docs" / "reliability.md").read_text()
+    manual = (ROOT / "docs" / "settings.md").read_text()
     flags = {"host", "port", "share", "root_path", "models"}
     worked_out = {"entries", "zero_gpu", "found_file", "found_settings", "login_is_shared"}  # nobody can set these
     names = {each.name for each in fields(Settings)} - flags - worked_out

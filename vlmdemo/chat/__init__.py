@@ -15,4 +15,11 @@ These terms are used throughout. `conversation.py` defines those for the parts o
 - *Marks* are the points, boxes, polygons and tracks in an answer. A family's `Grounding` parses them.
 - A *closer look* asks a question again about regions of a picture, and keeps one of the answers. The *first look* is
   the answer about the inputs as they were given. An answer that had no closer look is its own first look.
+
+Design decisions:
+
+- One `Conversation` serves both tabs, the commands and both APIs. `Exchange.run` is the only answer loop, for a batch's
+  cells too.
+- When a document is converted, each page is an exchange of its own, so Stop, Resume and storage work as for any answer.
+  `Turn.page_index` ties the pages to their message. Their Markdown is written from the answers, and never stored.
 """

@@ -18,4 +18,11 @@ These terms come from `vlmdemo.families`, and are used throughout:
 - A turn's *task* is a preset question, such as Detect or Count. The class `Task` in `local/` is a scheduled job.
 
 A request's *fields* are the names or the schema of a JSON object that the answer must be.
+
+Design decisions:
+
+- An answer carries what made it. Its `Started` event has the resolved options and the layouts, so showing or opening it
+  needs no model.
+- The budget "auto" depends on the task (`reading_budget.py`). Answers, prefetches and the tile view all ask
+  `Engine.choose_budget`, so that they agree.
 """

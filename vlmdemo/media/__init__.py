@@ -3,6 +3,9 @@
 `open_media` *probes* a file, which is to check it and find out what it holds, and returns the small descriptions that
 `items` defines. Their pixels are decoded on demand, by the modules in `decoders/`, in worker processes that
 `worker_pool` starts and watches.
+
+A region is a `Media` of its own, with its own identity in every cache. Layouts know only its pixels, and marks and
+scenes are mapped back to the whole.
 """
 
 from vlmdemo.media.files import open_media

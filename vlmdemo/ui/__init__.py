@@ -34,4 +34,18 @@ These terms are used throughout:
 
 A `render_...` function returns HTML, or named pieces of HTML and text. A `draw_...` method returns updates for Gradio
 components.
+
+Design decisions:
+
+- The browser owns what is being typed (`parts/message_box/drafts.js`). The server asks for a change, such as taking out
+  what was sent, and never writes to the box.
+- A request runs with what its own tab shows. Each event carries its item's id and revision, and the tab's controls,
+  model and draft.
+- The transcript and the selector are our own `gr.HTML` components. Gradio's chatbot swallows tags that models write,
+  such as `<polygon>`, and fetches the images that an answer names. Ours renders Markdown on the server, with neither.
+- An answer's HTML goes in pieces, of which Gradio sends those that differ. A clip's player has the same HTML in every
+  redraw, so that it plays on.
+- Scripts and styles load in the order that `assets.py` gives. A component's own script runs after those.
+- Heights come from `--screen`, never from `vh`. In a frame that is resized to its content, the two would chase each
+  other.
 """

@@ -1,4 +1,8 @@
-"""Tiny checkpoints made from a release's own small files, with only its widths and depths shrunk."""
+"""Tiny checkpoints made from a release's own small files, with only its widths and depths shrunk.
+
+RELEASE_FILES names a folder with one folder for each release, such as `Molmo2-4B`. A file that one lacks is taken from
+a release of its kind, or else from the synthetic checkpoint.
+"""
 
 import json
 import os

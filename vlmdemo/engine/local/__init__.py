@@ -9,4 +9,14 @@ To follow a request, read these modules in order:
 - `generation` loops from token to token. `decode/` computes each token's logits, and `sampling` chooses from them.
 
 `task` defines the terms that the others share, such as request, prefetch, visitor and batch cell.
+
+Design decisions:
+
+- We drive the language model on embeddings, with explicit positions. `generate` would leave one conversation's state on
+  the model, such as Qwen3-VL's `rope_deltas`, and could not stop between crops.
+- Stop and other requests wait for one step, so steps are kept short: the tower takes one crop at a time, or up to eight
+  on CUDA, and the prefill goes in chunks. Qwen3-VL's and Isaac's towers take a whole image, and Molmo2 prefills all its
+  images at once, since they attend in both directions.
+- A prefetch gives way to any request, and never downloads or unloads a model.
+- An error ends only its own task. An answer's times are its own too: the steps of other answers are left out.
 """

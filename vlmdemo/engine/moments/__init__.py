@@ -5,4 +5,12 @@ neighbouring checks disagree there is an *edge*, which further checks narrow dow
 
 `plan.py` says what a search will take, and `search.py` runs it. `frames.py` reads the frames, and `question.py` has the
 words that go to the model and come back.
+
+Design decisions:
+
+- A search is an answer like any other. `Engine.answer` runs it, so the page, the commands and batches have no loop for
+  it. Each `Scan` event is the whole state so far. Records and scores read its moments, and never the answer's words.
+- A check is an ordinary request about a `Picture` with a fixed identity, for one token that is held to yes or no
+  (`Request.first_words`). So the scheduler, the caches and the servers need no code for it. On ZeroGPU, the whole
+  search runs inside one call.
 """

@@ -8,4 +8,8 @@ That has three consequences:
   call, a call does as much as it can, and its work ends before the platform would kill the worker.
 
 `backend` runs in the page's process and `worker` on the GPU. `call` says what passes between them, and for how long.
+
+The speeds from which a call's seconds are estimated are guesses. The platform's limit on calls, and the lifetime of the
+visitor's token to which a call is charged, are not known. The tests use the real `spaces` package with a stand-in
+scheduler and the pretend GPU.
 """

@@ -18,4 +18,8 @@ In the order in which a batch uses them:
 - `preferences/` ranks the columns by votes on pairs of answers.
 - `judging/` has a model choose between answers, and checks that model.
 - `grading` lets a person grade the answers afterwards.
+
+Labels, votes, a judge and agreement stay apart. `reporting/conclusion.py` reads the last three from the output folder,
+and orders the verdicts by strength. So the report, the terminal and the Python API agree. Agreement is not a score, and
+never names a winner.
 """

@@ -1,6 +1,14 @@
 """Estimated layouts for hosted models, from the rules for image tokens that their makers publish.
 
-docs/servers.md names the sources. The rules are those for a request that sets no level of detail, as ours do not.
+The rules are those for a request that sets no level of detail, as ours do not.
+
+These are the sources. OpenAI's size limits for GPT-4.1 nano, GPT-5 mini and nano and o4-mini are from an earlier
+edition.
+
+- https://developers.openai.com/api/docs/guides/images-vision
+- https://platform.claude.com/docs/en/build-with-claude/vision
+- https://ai.google.dev/gemini-api/docs/image-understanding
+- https://ai.google.dev/gemini-api/docs/media-resolution
 """
 
 import math

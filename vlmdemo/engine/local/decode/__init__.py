@@ -8,4 +8,8 @@ There are three ways to take it, and `Decoder` chooses among them.
 - A *graph* is the lean step recorded as a CUDA graph, so that one launch replays all of its kernels.
 
 A `Row` is one sequence's input to a step. A *cache row* is the place of a sequence in the model's `SharedCache`.
+
+The lean step has a preallocated cache, fused projections, and attention that does not copy grouped keys. Adapters,
+experts and unusual layers take the plain step, one sequence after another. A graph is checked and timed against the
+lean step, and kept only if it is right and faster. cuDNN's attention is off, since it builds a plan for each length.
 """
