@@ -67,3 +67,9 @@ def test_every_link_in_the_docs_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, link))
     assert broken == []
+
+
+def test_the_manual_stays_short():
+    """To add to a full manual, cut something. Reasons and methods can go into docstrings."""
+    words = sum(len(page.read_text(encoding="utf-8").split()) for page in (ROOT / "docs").glob("*.md"))
+    assert 0 < words <= 17_000
