@@ -141,7 +141,7 @@ def test_the_chats_panel_shows_what_auto_comes_to_for_reading(engine):
     model = "HuggingFaceTB/SmolVLM-256M-Instruct"
     assert "on a budget of 320" in draw_chats_panel(engine, model)
     for control in ({"task": "markdown"}, {"task": "read"}, {"fields": "total"}):
-        assert "</b> at the model’s default" in draw_chats_panel(engine, model, **control)
+        assert "</b> at full detail" in draw_chats_panel(engine, model, **control)
 
 
 def draw_chats_panel(engine, model, **controls):
@@ -156,4 +156,12 @@ def test_a_region_is_suggested_at_the_size_that_a_centre_crop_keeps(settings_onl
     layout_settings = LayoutSettings(resolve(settings_only("llava-1.5")), budget=None)
     html = render_suggestions(layout_settings, layout_settings.plan(picture_of((672, 336))), can_trim=False)
     assert "576 tokens, sharp up to 336 × 336 px" in html
-    assert "Budget" not in html
+    assert "budget" not in html
+
+
+def test_a_prompt_is_promised_only_for_a_model_that_the_visitor_may_run():
+    checkpoint = replace(resolve(QWEN), folder=None)
+    for can_run in (True, False):
+        models = [LineupModel(lambda: checkpoint, "", "", can_run)]
+        html = render_lineup(models, "", open_media(CAT)[0], "released", "cpu", "What?")
+        assert ("first answer" in html) == ("Prompts" in html) == can_run

@@ -1,13 +1,14 @@
 """What the page shows under a viewer."""
 
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
-from tests.support import CAT, conversation_of, talk, user
+from tests.support import CAT, clip_of, conversation_of, picture_of, talk, user
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, cut_region, open_media
 from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.parts.viewers import viewers
+from vlmdemo.ui.parts.viewers.suggestions import render_clip_suggestion
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks
 from vlmdemo.ui.server.pages import TabState
 from vlmdemo.ui.visitor import Visitor
@@ -16,7 +17,23 @@ from vlmdemo.ui.visitor import Visitor
 def test_the_page_calls_the_released_setting_as_its_budget_control_does():
     visual = LayoutSettings(resolve(QWEN), budget=16).plan(open_media(CAT)[0])
     assert "Below the released setting" in visual.notes[0].text
-    assert "Below the model’s default" in render_remarks(visual)
+    assert "Below full detail" in render_remarks(visual)
+
+
+def test_only_the_gravest_warning_is_outside_the_fold():
+    visual = LayoutSettings(resolve(MOLMO), budget=324).plan(clip_of((2000, 500), 10, 601))
+    shown, folded = render_remarks(visual, render_clip_suggestion(visual)).split("<details")
+    assert shown.count('class="warn"') == 1
+    assert "without a frame" in shown
+    assert 'data-pick="frames 0" value="16"' in shown
+    assert "Shrunk" in folded
+    assert "Stretched" in folded
+
+
+def test_squashing_an_ordinary_photo_to_a_square_is_not_remarked_on():
+    layout_settings = LayoutSettings(resolve("HuggingFaceTB/SmolVLM-256M-Instruct"), budget=64)
+    for size in ((400, 300), (450, 300), (270, 480)):
+        assert "distorted" not in render_remarks(layout_settings.plan(picture_of(size)))
 
 
 def test_a_span_is_quoted_as_it_will_be_sent_beside_the_clip_that_it_is_from(clip_path, monkeypatch):

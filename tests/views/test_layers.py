@@ -60,6 +60,12 @@ def test_a_track_is_painted_on_no_frame_before_it_begins():
     assert paint_scene(scene, black, time=2.0).getbbox() is not None
 
 
+def test_a_moving_box_has_no_trail_while_it_is_hidden():
+    boxes = [Mark("box", ((time, 0), (time + 9, 9)), "cat", 0, (time,)) for time in (1, 2, 3, 9, 10)]
+    shapes = build_mark_layers(boxes, 0)[0]["shapes"]
+    assert [shape["times"] for shape in shapes if shape["kind"] == "track"] == [[1, 2, 3], [9, 10]]
+
+
 def test_no_trail_bridges_the_time_that_an_object_is_hidden():
     track = Mark("track", ((0, 0), (1, 1), (5, 5), (6, 6)), "duck", 0, (0.0, 0.5, 3.0, 3.5))
     assert [shape["span"] for shape in build_mark_layers([track], 0)[0]["shapes"]] == [[-0.25, 0.75], [2.75, 3.75]]

@@ -110,3 +110,9 @@ def test_a_quote_ends_at_a_line_without_its_sign():
 def test_a_long_table_stays_one_table():
     html = render_markdown("|a|b|c|\n|-|-|-|\n" + "|1|||\n" * 1500)
     assert html.count("<tr>") == 1501
+
+
+def test_a_pipe_inside_code_stays_in_its_cell():
+    html = render_markdown("| Command | Use |\n|---|---|\n| `ls | wc` | count |")
+    assert html.count("<td") == 2
+    assert "<code>ls | wc</code>" in html

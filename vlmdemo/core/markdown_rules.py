@@ -23,6 +23,8 @@ MAX_NESTING = 40  # The parser drops what is nested deeper than its own limit, s
 _BASE_PARSER_TOKENS = 3000
 _PARSER_TOKENS_PER_CHAR = 4
 
+_CODE_SPAN = re.compile(r"`[^`]+`")
+_BARE_PIPE = re.compile(r"(?<!\\)\|")
 _BARE_LIST_MARKER = re.compile(r"\d+[.)]|[-+*]")
 _COMPARISON = re.compile(r">=|> ?\$?\d(?:[^.)]|\.\d)")  # such as ">= 5", "> $20" or "> 1.5", but not "> 1. Item"
 
@@ -114,18 +116,31 @@ def _parse_table(state: StateBlock, start_line: int, end_line: int, silent: bool
     tokens: list[Token] = []
     written_cells: list[str] = []
     parsed_cell_count = 0
+    column_count = 0
     for token in state.tokens[first_new:]:
         if token.type == "tr_open" and token.map:
-            written_cells = _split_row(_get_line(state, token.map[0]))
+            written_cells = _split_body_row(_get_line(state, token.map[0]), column_count)
             parsed_cell_count = 0
         elif token.type == "inline":
+            if parsed_cell_count < len(written_cells):
+                token.content = written_cells[parsed_cell_count].strip()
             parsed_cell_count += 1
         elif token.type == "tr_close":
+            column_count = column_count or parsed_cell_count
             for cell in written_cells[parsed_cell_count:]:
                 tokens += _make_cell_tokens(cell)
         tokens.append(token)
     state.tokens[first_new:] = tokens
     return is_table
+
+
+def _split_body_row(line: str, column_count: int) -> list[str]:
+    """Return a row's cells. A pipe inside code divides none, if the row then has as many as the header."""
+    cells = _split_row(line)
+    if len(cells) <= column_count:
+        return cells
+    cells_with_code = _split_row(_CODE_SPAN.sub(lambda code: _BARE_PIPE.sub(r"\\|", code[0]), line))
+    return cells_with_code if len(cells_with_code) == column_count else cells
 
 
 def _split_row(line: str) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# How a note's text names the budget "released". The page, which calls that "the model's default", replaces these words.
+# How a note's text names the budget "released". The page, which calls that "full detail", replaces these words.
 RELEASED_BUDGET_PHRASE = "the released setting"
 
 NoteKind = Literal[

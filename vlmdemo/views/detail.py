@@ -16,7 +16,7 @@ from vlmdemo.views.chart import Axis, Point, Series, render_chart
 SMALL_TEXT_SCALE = 1 / 1.3  # Small text begins to suffer in a picture that is shrunk to this scale or less.
 _ILLEGIBLE_SCALE = 0.4  # At this scale, small text is lost.
 _WASTEFUL_SCALE = 2
-_DISTORTING_STRETCH = 1.2
+_DISTORTING_STRETCH = 2  # Models that squash every photo or video frame to a square stay below this.
 _NOTABLE_UNSEEN_SHARE = 0.01
 _MORE_FRAMES_FACTOR = 4  # Frames cost time, so a suggestion goes up in steps.
 
@@ -81,35 +81,41 @@ def format_stretch(layout: Layout) -> str:
 
 def list_detail_warnings(visual: Visual) -> list[Note]:
     """Return a warning for each way in which the model's view of an input loses detail or wastes tokens."""
+    warnings = list_losses(visual)
+    # A region of a PDF is rendered at a higher resolution, which does add detail, so that part does not count.
+    enlargement = compute_scale(visual) / visual.media.zoom
+    if enlargement >= _WASTEFUL_SCALE:
+        warnings.append(Note("detail", f"Enlarged {enlargement:,.1f} times: the extra tokens carry no new detail."))
+    return warnings
+
+
+def list_losses(visual: Visual) -> list[Note]:
+    """Return the warnings about what could make an answer wrong, the gravest first."""
     layout = visual.layout
     warnings = []
-
-    unseen_share = compute_unseen_share(layout)
-    if unseen_share:
-        warnings.append(Note("detail", f"Cropped: {unseen_share:.0%} of the picture never reaches the model."))
-
-    scale = compute_scale(visual)
-    # A region of a PDF is rendered at a higher resolution, which does add detail, so that part does not count.
-    enlargement = scale / visual.media.zoom
-    if scale <= SMALL_TEXT_SCALE:
-        verb = "will" if scale <= _ILLEGIBLE_SCALE else "may"
-        warnings.append(Note("detail", f"Shrunk {1 / scale:,.1f} times: small text {verb} be lost."))
-    elif enlargement >= _WASTEFUL_SCALE:
-        warnings.append(Note("detail", f"Enlarged {enlargement:,.1f} times: the extra tokens carry no new detail."))
-
-    stretch = compute_stretch(layout)
-    if max(stretch, 1 / stretch) >= _DISTORTING_STRETCH:
-        warnings.append(Note("detail", f"Stretched {format_stretch(layout)}: shapes are distorted."))
-
-    if visual.has_gaps:
-        gap_s = visual.longest_gap_s
-        warnings.append(Note("gaps", f"Up to {gap_s:,.1f} s without a frame: anything briefer may be missed."))
 
     only_first_group_is_kept = layout.group_count > 1 and visual.tokens == layout.group_tokens
     if visual.pruning and only_first_group_is_kept:
         first_group_times = layout.times[: layout.frames_per_group]
         kept_s = first_group_times[-1] - first_group_times[0]
         warnings.append(Note("pruning", f"Pruning leaves only the first {kept_s:.1f} s: lower the rate."))
+
+    if visual.has_gaps:
+        gap_s = visual.longest_gap_s
+        warnings.append(Note("gaps", f"Up to {gap_s:,.1f} s without a frame: anything briefer may be missed."))
+
+    unseen_share = compute_unseen_share(layout)
+    if unseen_share:
+        warnings.append(Note("detail", f"Cropped: {unseen_share:.0%} of the picture never reaches the model."))
+
+    scale = compute_scale(visual)
+    if scale <= SMALL_TEXT_SCALE:
+        verb = "will" if scale <= _ILLEGIBLE_SCALE else "may"
+        warnings.append(Note("detail", f"Shrunk {1 / scale:,.1f} times: small text {verb} be lost."))
+
+    stretch = compute_stretch(layout)
+    if max(stretch, 1 / stretch) >= _DISTORTING_STRETCH:
+        warnings.append(Note("detail", f"Stretched {format_stretch(layout)}: shapes are distorted."))
     return warnings
 
 

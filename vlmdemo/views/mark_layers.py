@@ -133,7 +133,7 @@ def build_mark_shapes(group: Sequence[IndexedMark], input_index: int) -> list[Ma
 
     marks = [mark for _, mark in group]
     if _is_one_moving_box(marks, input_index):
-        shapes.append(_build_box_trail(marks, times=list(timing.spans)))
+        shapes += _build_box_trails(marks, timing)
     return shapes
 
 
@@ -168,27 +168,28 @@ def _compute_timing(group: Sequence[IndexedMark]) -> _Timing:
 
 
 def _build_track_shapes(track: Mark, mark_index: int, label: str, timing: _Timing) -> list[TrackShape]:
-    """Return a shape for each stretch in which a track's object is in view.
-
-    A track has no points while its object is hidden, and no line may bridge that gap.
-    """
-    stretches: list[list[tuple[float, Point]]] = []
-    max_gap_s = _MAX_INTERVALS_BETWEEN_POINTS * timing.interval_s
-    previous_time = None
-    for time, point in zip(track.times, track.points, strict=True):
-        if previous_time is None or time - previous_time > max_gap_s:
-            stretches.append([])
-        stretches[-1].append((time, point))
-        previous_time = time
-
+    """Return a shape for each stretch in which a track's object is in view."""
     shapes: list[TrackShape] = []
-    for stretch in stretches:
+    for stretch in _split_at_gaps(track.times, track.points, timing):
         times, points = zip(*stretch, strict=True)
         span = [times[0] - timing.linger_s, times[-1] + timing.linger_s]
         shapes.append(
             {"kind": "track", "points": points, "label": label, "mark": mark_index, "times": times, "span": span}
         )
     return shapes
+
+
+def _split_at_gaps(times: Sequence[float], points: Sequence[Point], timing: _Timing) -> list[list[tuple[float, Point]]]:
+    """Return the runs of times and points. An object has none while it is hidden, and no line may bridge that gap."""
+    stretches: list[list[tuple[float, Point]]] = []
+    max_gap_s = _MAX_INTERVALS_BETWEEN_POINTS * timing.interval_s
+    previous_time = None
+    for time, point in zip(times, points, strict=True):
+        if previous_time is None or time - previous_time > max_gap_s:
+            stretches.append([])
+        stretches[-1].append((time, point))
+        previous_time = time
+    return stretches
 
 
 def _is_one_moving_box(marks: Sequence[Mark], input_index: int) -> bool:
@@ -204,10 +205,14 @@ def _is_one_moving_box(marks: Sequence[Mark], input_index: int) -> bool:
     return len(distinct_times) == len(marks)
 
 
-def _build_box_trail(boxes: Sequence[Mark], times: Sequence[float]) -> TrackShape:
-    """Return a line through the centres of a moving box. Its span is empty, so that it never gets a dot at its head."""
+def _build_box_trails(boxes: Sequence[Mark], timing: _Timing) -> list[TrackShape]:
+    """Return the lines through the centres of a moving box. Their spans are empty, so that none gets a dot."""
     centres = []
     for box in sorted(boxes, key=lambda box: box.times[0]):
         (left, top), (right, bottom) = box.points
         centres.append(((left + right) / 2, (top + bottom) / 2))
-    return {"kind": "track", "points": centres, "times": times, "label": "", "span": [0, 0]}
+    trails: list[TrackShape] = []
+    for stretch in _split_at_gaps(list(timing.spans), centres, timing):
+        times, points = map(list, zip(*stretch, strict=True))
+        trails.append({"kind": "track", "points": points, "times": times, "label": "", "span": [0, 0]})
+    return trails

@@ -8,13 +8,13 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise, product
-from typing import NamedTuple, assert_never
+from typing import assert_never
 
 from PIL import Image, ImageDraw
 
 from vlmdemo.families.layout import Box
 from vlmdemo.media import Size
-from vlmdemo.views.fonts import choose_font
+from vlmdemo.views.badges import Label, Side, draw_badges
 from vlmdemo.views.scene import (
     AnnotationShape,
     AreaShape,
@@ -30,25 +30,13 @@ from vlmdemo.views.scene import (
 )
 
 _MAX_HEIGHT_TO_WIDTH = 1.5
-_MAX_LABEL_CHARS = 40
 _MIN_BOLD_CELL_PX = 7  # A grid with smaller cells is drawn faintly, or its lines would hide the picture.
 _MARK_WEIGHT = 1.4  # The thickness of a mark's outline, in line widths.
-_BOX_LABEL_RISE = 6.5  # How far above a mark's box its label begins, in line widths.
 _SLIVER_DIVISOR = 30  # Both sides of a painted picture are at least its maximum width divided by this.
 _DIMMING_COLOUR = "#0f172a80"
 _EDGE_COLOUR = "#000000a0"
 
 Position = tuple[float, float]
-
-
-class _Label(NamedTuple):
-    """A shape's label, which waits until all the shapes are drawn."""
-
-    text: str
-    top_left: Position
-    colour: str
-    flip_distance: float  # See `draw_badge`.
-    is_crop_number: bool
 
 
 def paint_scene(scene: Scene, image: Image.Image, width: int = 960, time: float = 0.0) -> Image.Image:
@@ -73,31 +61,6 @@ def paint_scene_at_size(scene: Scene, image: Image.Image, size: Size, time: floa
     labels_are_off = any(layer["swatch"] == "labels" and not layer["on"] for layer in scene["layers"])
     painter.draw_labels(only_crop_numbers=labels_are_off)
     return painter.picture
-
-
-def draw_badge(
-    picture: Image.Image, top_left: Position, text: str, colour: str, font_size: int, flip_distance: float = 0
-) -> None:
-    """Draw black text on a coloured rectangle, which is moved as far as needed to lie inside the picture.
-
-    With a `flip_distance`, a badge that has no room on the right ends that far to the left of `top_left`. That keeps
-    it from covering the point that it labels.
-    """
-    if len(text) > _MAX_LABEL_CHARS:
-        text = text[: _MAX_LABEL_CHARS - len("...")] + "..."
-    text, font = choose_font(text, font_size)
-    width = font.getlength(text) + font_size * 0.7
-    height = font_size * 1.35
-
-    left, top = top_left
-    if flip_distance and left + width > picture.width:
-        left -= flip_distance + width
-    left = max(0, min(left, picture.width - width))
-    top = max(0, min(top, picture.height - height))
-
-    draw = ImageDraw.Draw(picture)
-    draw.rectangle((left, top, left + width, top + height), fill=colour)
-    draw.text((left + width / 2, top + height / 2), text, fill="black", font=font, anchor="mm")
 
 
 def _scale_to_fit(size: tuple[float, float], max_size: Size) -> Size:
@@ -138,10 +101,12 @@ class _Painter:
         self._font_size = max(12, width // 48)
         self._time = time
         self._frame_group = _find_frame_group(scene, time)
-        self._labels: list[_Label] = []
+        self._labels: list[Label] = []
 
         left, top, right, bottom = self._scale_corners([(0, 0), scene["size"]])
         image_size = (max(1, right - left), max(1, bottom - top))
+        self._image = image
+        self._image_box = (left, top, left + image_size[0], top + image_size[1])
         self.picture = Image.new("RGB", size, "white")
         self.picture.paste(image.resize(image_size, Image.Resampling.BICUBIC, reducing_gap=1.5), (left, top))
         self._draw = ImageDraw.Draw(self.picture, "RGBA")
@@ -185,9 +150,9 @@ class _Painter:
 
     def draw_labels(self, only_crop_numbers: bool) -> None:
         """Draw the labels of the shapes so far. This comes last, so that no shape covers a label."""
-        for label in self._labels:
-            if label.is_crop_number or not only_crop_numbers:
-                draw_badge(self.picture, label.top_left, label.text, label.colour, self._font_size, label.flip_distance)
+        labels = [label for label in self._labels if label.side == "inside" or not only_crop_numbers]
+        if labels:
+            draw_badges(self.picture, labels, self._image, self._image_box, self._font_size)
 
     def _draw_grid(self, shape: GridShape, colour: str, layer: Layer) -> None:
         xs, ys = self._scale_grid_lines(shape)
@@ -246,23 +211,22 @@ class _Painter:
         corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
         is_crop = _is_crop_box(shape)
         self._draw_outline(corners, colour, layer, dark_edge=not is_crop)
-        # A crop's number goes inside its box, and a mark's label above it.
-        label_top = top if is_crop else top - _BOX_LABEL_RISE * self._line_width
-        self._add_label(shape, (left, label_top), colour)
+        self._add_label(shape, (left, top, right, bottom), colour, "inside" if is_crop else "outside")
 
     def _draw_polygon(self, shape: AnnotationShape, colour: str, layer: Layer) -> None:
         corners = [self._scale_point(point) for point in shape["points"]]
         self._draw.polygon(corners, fill=colour + "30")
         self._draw_outline(corners, colour, layer)
-        highest_corner = min(corners, key=lambda corner: corner[1])
-        self._add_label(shape, highest_corner, colour)
+        x, y = min(corners, key=lambda corner: corner[1])
+        self._add_label(shape, (x, y, x, y), colour, "outside")  # At its highest corner.
 
     def _draw_dot(self, shape: MarkShape, point: Point, colour: str, layer: Layer) -> None:
         x, y = self._scale_point(point)
         # Pillow draws the outline inside the radius, so this is the browser's radius plus half of the outline.
         radius = 1.3 * self._compute_thickness(layer) + 1.55 * self._line_width
         self._draw.circle((x, y), radius, fill=colour, outline="black", width=round(0.7 * self._line_width))
-        self._add_label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour, flip_distance=3 * radius)
+        reach = radius + self._line_width
+        self._add_label(shape, (x - reach, y - reach, x + reach, y + reach), colour, "beside")
 
     def _draw_track(self, shape: TrackShape, colour: str, layer: Layer) -> None:
         trail = self._find_trail(shape)
@@ -297,9 +261,9 @@ class _Painter:
             self._draw.line(positions, fill=_EDGE_COLOUR, width=round(1.7 * thickness), joint="curve")
         self._draw.line(positions, fill=colour, width=round(thickness), joint="curve")
 
-    def _add_label(self, shape: MarkShape, top_left: Position, colour: str, flip_distance: float = 0) -> None:
+    def _add_label(self, shape: MarkShape, box: Box, colour: str, side: Side) -> None:
         if shape["label"]:
-            self._labels.append(_Label(shape["label"], top_left, colour, flip_distance, _is_crop_box(shape)))
+            self._labels.append(Label(shape["label"], colour, box, side))
 
     def _is_within_span(self, shape: Shape) -> bool:
         if "span" not in shape:

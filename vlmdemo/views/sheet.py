@@ -14,7 +14,7 @@ from vlmdemo.families.layout import Crop, Layout, Visual
 from vlmdemo.media import Clip
 from vlmdemo.views.detail import format_cost, list_detail_warnings
 from vlmdemo.views.fonts import choose_font
-from vlmdemo.views.painting import draw_badge, paint_scene, paint_scene_at_size
+from vlmdemo.views.painting import paint_scene, paint_scene_at_size
 from vlmdemo.views.scene import Layer, Scene, build_scene
 from vlmdemo.views.summary import describe_layout
 from vlmdemo.views.tile_layers import build_padding_layer, build_tile_layers
@@ -37,6 +37,8 @@ _STRIPE_WIDTH = 2
 _TITLE_FONT_SIZE = 24
 _TEXT_FONT_SIZE = 18
 _LEGEND_FONT_SIZE = 17
+_CAPTION_FONT_SIZE = 16
+_CAPTION_HEIGHT = 22
 
 
 def paint_tiles_sheet(visual: Visual, title: str, pruning_mask: bytes | None = None) -> Image.Image:
@@ -83,8 +85,7 @@ def _paint_picture_panels(visual: Visual, scene: Scene, layers: Sequence[Layer])
     for number, crop in enumerate(visual.layout.crops, 1):
         if crop.overview and overview_layers:
             panel = _paint_global_view(visual, crop, overview_layers)
-            draw_badge(panel, (0, panel.height), f"{number}: global view", "white", font_size=14)
-            yield panel
+            yield _add_caption(panel, f"{number}: global view")
 
 
 def _paint_global_view(visual: Visual, crop: Crop, grid_layers: Sequence[Layer]) -> Image.Image:
@@ -112,8 +113,17 @@ def _paint_frame_panels(visual: Visual, scene: Scene, times: Sequence[float]) ->
     indices = [min(round(time * clip.timeline.fps), last_index) for time in shown_times]
     for time, frame in zip(shown_times, clip.load_frames(indices), strict=True):
         panel = paint_scene(scene, frame, _FRAME_WIDTH, time)
-        draw_badge(panel, (0, panel.height), _format_frame_caption(visual.layout, time), "white", font_size=16)
-        yield panel
+        yield _add_caption(panel, _format_frame_caption(visual.layout, time))
+
+
+def _add_caption(panel: Image.Image, caption: str) -> Image.Image:
+    """Return the panel with a line of text under it."""
+    text, font = choose_font(caption, _CAPTION_FONT_SIZE)
+    width = max(panel.width, round(font.getlength(text)))
+    captioned = Image.new("RGB", (width, panel.height + _CAPTION_HEIGHT), "white")
+    captioned.paste(panel)
+    ImageDraw.Draw(captioned).text((0, panel.height + 2), text, fill="black", font=font)
+    return captioned
 
 
 def _format_frame_caption(layout: Layout, time: float) -> str:

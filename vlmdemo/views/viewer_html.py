@@ -9,7 +9,18 @@ from vlmdemo.views.scene import Scene
 
 STATIC = Path(__file__).parent / "static"
 # They are in load order. viewer.js defines its element as it loads, so all that it uses must come before it.
-_SCRIPTS = ("copy.js", "mentions.js", "paint.js", "pictures.js", "player.js", "reading.js", "region.js", "viewer.js")
+_SCRIPTS = (
+    "badges.js",
+    "copy.js",
+    "mentions.js",
+    "paint.js",
+    "pictures.js",
+    "player.js",
+    "reading.js",
+    "region.js",
+    "toolbar.js",
+    "viewer.js",
+)
 _STYLES = ("colours.css", "prose.css", "reading.css", "viewer.css")
 
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.serving import SLOW_MS
 from tests.support import CAT
-from tests.ui.browser.test_viewer import BLUE, extent, picture
+from tests.ui.browser.test_viewer import BLUE, extent, picture, unfold
 
 pytestmark = pytest.mark.browser
 
@@ -41,7 +41,7 @@ def test_gemma_and_llava_stand_beside_the_four_families(visit, url, settings_onl
     expect(lineup.locator("svg.chart")).to_contain_text("gemma-3")
 
     original = picture(gemma.locator("vlm-viewer"))
-    gemma.get_by_role("button", name="As received").click()
+    me.press("As received")
     assert 0 < np.abs(np.asarray(picture(gemma.locator("vlm-viewer")), int) - np.asarray(original, int)).mean() < 6
 
     me.page.get_by_label("Hub id or folder to add").fill("no such model")
@@ -61,9 +61,9 @@ def test_a_padded_viewer_zooms_and_chooses_in_the_pictures_own_pixels(visit, url
     me = visit(url)
     open_in_tiles(me, tmp_path / "wide.png")
     unpadded = me.page.locator("#lineup vlm-viewer").first
-    unpadded.get_by_role("button", name="Tokens").click()
+    unfold(me.page.locator("#lineup")).get_by_role("button", name="Tokens").click()
     padded = add_model(me, settings_only("padded-square")).locator("vlm-viewer")
-    expect(padded.get_by_role("button", name="Tokens")).to_have_attribute("aria-pressed", "false")
+    assert not padded.evaluate("viewer => viewer.isOn(viewer.layers.find((layer) => layer.name === 'Tokens'))")
     (x, y), _ = extent(picture(padded), BLUE)
     padded.locator(".stage").hover(position={"x": x, "y": y})
     expect(padded.locator(".readout")).to_contain_text("Token 173:")  # Row 9 and column 13 of 20.
@@ -73,7 +73,7 @@ def test_a_padded_viewer_zooms_and_chooses_in_the_pictures_own_pixels(visit, url
     assert extent(picture(padded), BLUE)[0] == pytest.approx([x, y], abs=10)
     boxes = [np.reshape(viewer.evaluate("viewer => viewer.inView"), (2, 2)) for viewer in (padded, unpadded)]
     assert boxes[0].mean(axis=0) == pytest.approx(boxes[1].mean(axis=0), abs=2)
-    padded.get_by_role("button", name="Region", exact=True).click()
+    me.press("Region")
     expect(padded.locator(".region output")).to_contain_text("400 visual tokens")
 
 
@@ -82,6 +82,8 @@ def test_the_chats_model_gets_a_card_in_both_tabs(visit, url, settings_only):
     me.choose(settings_only("tiles-by-aspect"))
     me.attach(CAT)
     expect(me.tiles.locator(".basis")).to_have_text("measured")
+    me.tiles.locator("summary").click()
+    me.tiles.locator(".beside img").scroll_into_view_if_needed()
     expect(me.tiles.locator(".beside img")).to_have_js_property("naturalWidth", 224)  # The model's own global view.
     me.open_tab("Tiles")
     expect(me.page.locator("#lineup .cost").nth(4)).to_have_text("448 tokens")

@@ -78,7 +78,7 @@ def test_a_photo_and_live_mode(me, model_server, tmp_path):
     press("Switch camera")
     press("Live")
     expect(dialog.locator(".legend")).to_contain_text("mug")
-    expect(dialog.locator(".legend")).to_contain_text("Tokens")
+    expect(dialog.locator(".switches")).to_contain_text("Tokens")
     expect(dialog.locator(".said")).to_contain_text("<b>Look</b>")
     expect(dialog).to_contain_text("Delay")
     model_server.scripts = [saying("Another frame."), ENDLESS]

@@ -78,10 +78,10 @@ def test_tiles_follow_the_files_the_model_and_the_budget(me):
     me.page.get_by_label("Remove file").last.dispatch_event("click")
     expect(me.tiles.locator("article")).to_have_count(1)
     me.choose("HuggingFaceM4/Idefics3-8B-Llama3")
-    expect(me.tiles).to_contain_text("Below the model’s default")
+    expect(me.tiles).to_contain_text("Below full detail")
     me.budget("released")
     expect(me.tiles.locator(".cost")).to_have_text("2,197 visual tokens")
-    expect(me.tiles).not_to_contain_text("Below the model’s default")
+    expect(me.tiles).not_to_contain_text("Below full detail")
     me.budget("lots")
     expect(me.tiles).to_contain_text("it must be auto, default or a whole number")
 

@@ -10,10 +10,12 @@ from playwright.sync_api import expect
 
 from tests.media.test_regions import scan
 from tests.support import CAT, EXAMPLES
-from tests.ui.browser.test_viewer import on_target, picture, target
+from tests.ui.browser.test_viewer import on_target, picture, target, unfold
 from tests.ui.browser.visitor import Comparing
 
 pytestmark = pytest.mark.browser
+
+TO_SCREEN = "(viewer, spot) => viewer.toScreen(spot)"
 
 
 @pytest.fixture
@@ -25,9 +27,10 @@ def drag(me, viewer, start, end):
     """Between two pixels of the original. Returns the box that the viewer has made of it."""
     viewer.locator(".stage").scroll_into_view_if_needed()
     picture(viewer)
-    stage, size = viewer.locator(".stage").bounding_box(), np.array(viewer.evaluate("viewer => viewer.scene.canvas"))
-    room = np.array([stage["width"], stage["height"]])
-    start, end = ([stage["x"], stage["y"]] + room / 2 + (spot - size / 2) * min(room / size) for spot in (start, end))
+    stage = viewer.locator(".stage").bounding_box()
+    start, end = (
+        np.add([stage["x"], stage["y"]], viewer.evaluate(TO_SCREEN, list(map(float, spot)))) for spot in (start, end)
+    )
     me.page.mouse.move(*start)
     me.page.mouse.down()
     me.page.mouse.move(*end, steps=4)
@@ -66,9 +69,9 @@ def test_a_mark_on_a_region_lands_on_the_right_original_pixel(me, script, tmp_pa
     marks = json.loads(me.downloaded(me.page.get_by_role("button", name="Marks"), tmp_path).read_text())
     assert marks["marks"][0]["points"][0] == pytest.approx(spot, abs=0.5)
     received = me.tiles.locator("vlm-viewer")
-    received.get_by_role("button", name="Tokens").click()
+    unfold(received).get_by_role("button", name="Tokens").click()
     on_received = picture(received)
-    received.get_by_role("button", name="Original").click()
+    received.get_by_role("button", name="As received").click()
     assert np.abs(np.asarray(on_received, int) - np.asarray(picture(received), int)).max(-1).mean() < 2
 
 
@@ -107,22 +110,40 @@ def test_a_span_takes_the_frames(me):
     expect(times.first).to_have_text("3.00 s")
 
 
-def test_the_shrink_warning_leads_to_a_trim_and_a_budget(me, tmp_path):
+def test_the_shrink_warning_leads_to_a_trim_and_opens_zoomed(me, tmp_path):
     scan(0)[0].save(tmp_path / "scan.png")
     me.attach(tmp_path / "scan.png")
     expect(me.tiles.locator(".warn")).to_contain_text("Shrunk 4.")
-    expect(me.tiles.locator(".cures button")).to_have_text(
-        [re.compile(rf"{name}.*\d tokens") for name in (r"Trim the margins \(9", "Choose a region", "Budget")]
-    )
+    expect(me.tiles.locator(".cures button")).to_have_text([re.compile(r"Trim the margins \(9.*\d tokens")])
     me.tiles.get_by_role("button", name="Trim the margins").click()
     expect(me.tiles).to_contain_text("Trimmed: blank margins were 9")
     expect(me.tiles.locator(".warn")).to_have_count(0)
+    expect(me.tiles.get_by_role("button", name="Fit")).to_be_visible()  # It has opened zoomed in on what is left.
     me.ask("What?")
     me.show("Repeat")
     expect(me.part("answer")).to_contain_text("--trim")
     me.press("Keep the margins")
-    me.tiles.get_by_role("button", name="Budget").click()
-    expect(me.tiles.locator(".lead")).to_contain_text(re.compile(r"on a budget of \d,\d+"))
+    expect(me.tiles.locator(".warn")).to_contain_text("Shrunk 4.")
+    expect(me.tiles.get_by_role("button", name="Fit")).to_be_hidden()
+
+
+def test_the_shrink_warning_leads_to_a_budget(me):
+    me.attach(CAT)
+    me.budget(32)
+    me.tiles.get_by_role("button", name="Use a budget of").click()
+    expect(me.tiles.locator(".warn")).to_have_count(0)
+
+
+def test_a_region_is_shown_as_received_while_it_is_chosen(me):
+    me.attach(CAT)
+    me.budget(8)
+    expect(me.tiles.locator(".lead")).to_contain_text("budget of 8")
+    viewer = me.tiles.locator("vlm-viewer")
+    drag(me, viewer, np.array([30, 30]), np.array([420, 270]))
+    received = np.asarray(picture(viewer), int)
+    expect(viewer.locator(".status")).to_have_text("")
+    me.press("As received")
+    assert 1 < np.abs(received - np.asarray(picture(viewer), int)).mean() < 15
 
 
 def test_a_closer_look_shows_every_answer_and_its_box_can_be_moved(me, script):

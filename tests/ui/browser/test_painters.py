@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageFilter
 
 from tests.support import CAT, user
+from tests.views.test_badges import PRINT_BOX, make_page_scene
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.layout import Crop, Layout, Visual
 from vlmdemo.families.marks import Mark
@@ -52,6 +53,32 @@ def test_both_painters_draw_one_scene_alike(browser, what):
         visual, build_tile_layers(visual.layout) if what == "tiles" else build_mark_layers([MARKS[what]], 0)
     )
     assert_painted_alike(browser, drawn)
+
+
+def test_the_browser_too_keeps_a_badge_off_print_unless_its_mark_is_lit(browser):
+    scene, _ = make_page_scene()
+    page = browser.new_page()
+    for name in ("badges.js", "paint.js"):
+        page.add_script_tag(path=STATIC / name)
+    covered = page.evaluate(
+        """([scene, [left, top, right, bottom]]) => [[], [0], null].map((lit) => {
+          const makeCanvas = () => Object.assign(document.createElement("canvas"), { width: 600, height: 400 });
+          const [picture, canvas] = [makeCanvas(), makeCanvas()];
+          const [paper, pen] = [picture.getContext("2d"), canvas.getContext("2d")];
+          Object.assign(paper, { fillStyle: "white" }).fillRect(0, 0, 600, 400);
+          paper.fillStyle = "black";
+          const rows = lit ? [0, 400] : [top, bottom];
+          for (let x = 0; x < 600; x += 6) paper.fillRect(x, rows[0], 1, rows[1] - rows[0]);
+          const written = [];
+          pen.fillText = (text, x, y) => written.push(y);
+          const view = { ...Paint.fit(scene, [600, 400]), unit: 2, isOn: () => true, lit: new Set(lit) };
+          Paint.scene(pen, scene, picture, view);
+          return written.map((y) => top < y && y < bottom);
+        })""",
+        [scene, PRINT_BOX],
+    )
+    page.close()
+    assert covered == [[], [True], [False]]  # Print all over, the same with the mark lit, and print only above it.
 
 
 def assert_painted_alike(browser, drawn):

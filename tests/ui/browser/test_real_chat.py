@@ -24,7 +24,7 @@ def test_a_photo_a_follow_up_and_a_stop(visit, url):
     expect(me.page.locator("#selector .memory")).to_contain_text("No model is loaded yet")
     me.attach(CAT)
     expect(me.tiles.locator("vlm-viewer[aria-busy=false]")).to_be_visible()
-    expect(me.tiles).to_contain_text("Below the model’s default: 320 of 832 visual tokens")
+    expect(me.tiles).to_contain_text("Below full detail: 320 of 832 visual tokens")
     me.budget(64)
     expect(me.tiles.locator(".cost")).to_have_text("64 visual tokens")
 

@@ -41,6 +41,14 @@ def picture(viewer):
     return Image.open(io.BytesIO(viewer.locator(".stage").screenshot())).convert("RGB")
 
 
+def unfold(scope):
+    """Show all the controls of the toolbar in a viewer or a tab, and return that scope."""
+    button = scope.get_by_role("button", name="View options")
+    if button.get_attribute("aria-expanded") == "false":
+        button.click()
+    return scope
+
+
 def extent(image, colour):
     """The middle and the width of all that has this colour, or None."""
     rows, columns = np.nonzero(np.abs(np.asarray(image, int) - colour).max(-1) < 24)
@@ -79,7 +87,7 @@ def test_a_mark_stays_on_its_pixel_through_zoom_and_pan_and_in_the_png(me, answe
 
     viewer.get_by_role("button", name="Fit").click()
     with me.page.expect_download() as download:
-        viewer.get_by_label("Download PNG").click()
+        unfold(viewer).get_by_role("button", name="Download PNG").click()
     saved = Image.open(download.value.path()).convert("RGB")
     assert on_target(saved.crop((0, 0, 1200, 600)))[0] == pytest.approx([840, 180], abs=1.5)
     viewer.get_by_role("button", name="point").click()
@@ -134,8 +142,8 @@ def test_a_clip_that_the_browser_cannot_play_plays_as_pictures(me, tmp_path):
             container.mux(stream.encode(av.VideoFrame.from_image(numbered_frame(number))))
     me.attach(tmp_path / "old.avi")
     viewer = me.tiles.locator("vlm-viewer")
-    viewer.get_by_role("button", name="Tokens").click()
-    viewer.get_by_role("button", name="Original").click()
+    unfold(viewer).get_by_role("button", name="Tokens").click()
+    viewer.get_by_role("button", name="As received").click()
     viewer.get_by_label("Play").click()
     expect(viewer.locator(".player output")).to_have_text("2.00 s")
     assert frame_number(picture(viewer)) == 19
@@ -146,7 +154,7 @@ def test_a_label_is_text_and_is_linked_to_its_mark(me, answered):
     raw = f"See {json.dumps([{'point_2d': [500, 500], 'label': label}, {'point_2d': [100, 900], 'label': 'b'}])} here."
     viewer = answered(CAT, raw)
     expect(me.part("answer")).to_have_text(f"See {label}, b here.")
-    expect(viewer.locator(".legend button").nth(-3)).to_have_text(label)
+    expect(viewer.locator(".legend button").first).to_have_text(label)
     expect(me.exchanges.locator(".reply img")).to_have_count(0)
     viewer.locator(".stage").hover()
     expect(me.part("answer").locator(".lit")).to_have_text(label)
@@ -240,7 +248,7 @@ def test_the_tiles_tab_needs_no_model(me):
             "Token 1: 30.1 × 30 ≈ 902 pixels",
         ]
     )
-    viewers.first.get_by_label("Zoom in").click()
+    lineup.get_by_role("button", name="Zoom in").click()
     me.budget(64)
     expect(costs).to_have_text(["60 tokens", "392 tokens", "64 tokens", "60 tokens"])
     expect(lineup.locator("vlm-viewer.zoomed")).to_have_count(4)
@@ -251,10 +259,30 @@ def test_the_tiles_tab_needs_no_model(me):
     lineup.locator("summary").first.click()
     expect(crop).to_have_js_property("naturalWidth", 320)
     originals = [picture(viewer) for viewer in viewers.all()]
-    viewers.first.get_by_role("button", name="As received").click()
+    lineup.get_by_role("button", name="As received").click()
     for viewer, original in zip(viewers.all(), originals, strict=True):
         assert 0 < np.abs(np.asarray(picture(viewer), int) - np.asarray(original, int)).mean() < 6
     expect(viewers.locator(".status")).to_have_text([""] * 4)
+
+
+def test_the_tiles_tab_has_one_toolbar_for_a_png_and_a_region(me, tmp_path):
+    me.open_tab("Tiles")
+    lineup = me.page.locator("#lineup")
+    expect(lineup.locator("vlm-viewer[aria-busy=false]")).to_have_count(4)
+    expect(lineup.locator("vlm-toolbar button:visible")).to_have_text(["As received", "Region", "+", "View"])
+    saved = Image.open(me.downloaded(unfold(lineup).get_by_role("button", name="Download PNG"), tmp_path))
+    assert saved.width >= 4 * 1200
+    lineup.get_by_role("button", name="Region").press("Enter")
+    expect(lineup.locator(".region output")).to_contain_text(["visual tokens"] * 4)
+    me.press("Ask in Chat")
+    expect(me.tiles.locator("h3")).to_contain_text("region")
+
+
+def test_a_mark_named_tokens_has_a_switch_of_its_own(answered):
+    viewer = unfold(answered(CAT, '{"point_2d": [500, 500], "label": "Tokens"}'))
+    viewer.locator(".switches").get_by_role("button", name="Tokens").click()
+    viewer.locator(".legend").get_by_role("button", name="Tokens").click()
+    expect(viewer.get_by_role("button", name="Tokens", pressed=True)).to_have_count(1)
 
 
 def test_the_tiles_tab_shows_frame_pairs_and_names_a_bad_file(visit, url):
@@ -277,14 +305,14 @@ def test_as_received_shows_the_frame_that_was_sent_with_its_own_time(me, tmp_pat
     me.budget(64)
     viewer = me.tiles.locator("vlm-viewer")
     expect(me.tiles.locator(".lead")).to_contain_text("64")
-    viewer.get_by_role("button", name="Tokens").click()
+    unfold(viewer).get_by_role("button", name="Tokens").click()
     if (received := viewer.get_by_role("button", name="As received")).get_attribute("aria-pressed") == "false":
         received.click()
     sent = viewer.locator("time").nth(1).inner_text()
     viewer.get_by_label("Time").fill(str(round(float(sent[:-2]) + 0.2, 2)))
     expect(viewer.locator(".player output")).to_have_text(sent, timeout=5000)
     assert frame_number(picture(viewer)) == round(10 * float(sent[:-2]))
-    assert sent in me.downloaded(viewer.get_by_label("Download PNG"), tmp_path).name
+    assert sent in me.downloaded(unfold(viewer).get_by_role("button", name="Download PNG"), tmp_path).name
 
 
 def test_double_clicks_zoom_in_on_their_spot_in_a_portrait_picture(me, tmp_path):
@@ -293,7 +321,7 @@ def test_double_clicks_zoom_in_on_their_spot_in_a_portrait_picture(me, tmp_path)
     image.save(tmp_path / "tall.png")
     me.attach(tmp_path / "tall.png")
     viewer = me.tiles.locator("vlm-viewer")
-    viewer.get_by_role("button", name="Tokens").click()
+    unfold(viewer).get_by_role("button", name="Tokens").click()
     (x, y), _ = extent(picture(viewer), BLUE)
     for _ in range(3):
         viewer.locator(".stage").dblclick(position={"x": x, "y": y})
@@ -316,6 +344,8 @@ def test_a_pngs_legend_has_each_tracks_colour(me, answered, tiny_model, tmp_path
     me.choose(tiny_model("molmo2"))
     clip = write_clip(tmp_path / "clip.mp4", 50, size=(320, 192))
     viewer = answered(clip, '<tracks coords="2.0 1 200 800 2 600 200;2.5 1 400 800 2 700 200">ducks</tracks>')
-    saved = Image.open(me.downloaded(viewer.get_by_label("Download PNG"), tmp_path)).convert("RGB")
+    saved = Image.open(me.downloaded(unfold(viewer).get_by_role("button", name="Download PNG"), tmp_path)).convert(
+        "RGB"
+    )
     legend = saved.crop((0, 720, saved.width, saved.height))
     assert all(extent(legend, ImageColor.getrgb(colour)) for colour in PALETTE[:2])

@@ -181,15 +181,15 @@ class ChatTab(ConversationTab):
         return {self._tiles_panel: html}
 
     def _apply_suggestion(self, event: TabEvent) -> Updates:
-        """Handle a button under a picture in the tile view. It sends a file whole, or sets trimming or the budget."""
-        # The name is "whole", "trim 0" or "budget 0", where 0 is the chat's only column.
+        """Handle a button under a picture in the tile view. It sends a file whole, or sets one of the controls."""
+        # The name is "whole", "trim 0", "frames 0" or "budget 0", where 0 is the chat's only column.
         action, _, _column_number = str(event.data.name).partition(" ")
         value = str(event.data.value)
         if action == "whole":
             page_number, _, attachment_key = value.partition(" ")
             page = int(page_number) or None  # A file without pages has the number 0.
             return self.message_box.request_draft_change(event.item.id, "whole", key=attachment_key, page=page)
-        changes = {"trim": bool(value)} if action == "trim" else {"budget": value}
+        changes = {"trim": bool(value)} if action == "trim" else {"frames" if action == "frames" else "budget": value}
         return self.set_controls(event, changes) | self._draw_tiles(event)
 
     # The model selector.

@@ -22,14 +22,15 @@ from vlmdemo.media import Clip, Media, MissingFile, Picture
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.parts.viewers.search_plan import list_search_turns, render_search_plan
-from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
+from vlmdemo.ui.parts.viewers.suggestions import render_clip_suggestion, render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import (
     LayoutSettings,
     render_basis_label,
     render_crop_gallery,
-    render_remarks,
+    render_details,
     render_tiles_viewer,
     render_viewer,
+    render_warning,
     render_with_global_view,
 )
 from vlmdemo.ui.server.pages import TabState
@@ -110,7 +111,7 @@ def render_tiles_panel(
         buttons = ""
         if has_viewer:
             can_suggest_trim = not trim and index < _MAX_INPUTS_CHECKED_FOR_MARGINS
-            buttons = render_suggestions(layout_settings, visual, can_suggest_trim)
+            buttons = render_suggestions(layout_settings, visual, can_suggest_trim) or render_clip_suggestion(visual)
         buttons += _render_revert_buttons(card_input, visual)
         pruning_mask = _find_pruning_mask(thread, checkpoint, visual)
         # A region takes the place of its file in the draft, whereas a file that was sent stays in the conversation.
@@ -202,9 +203,9 @@ def _describe_budget(layout_settings: LayoutSettings, visuals: Sequence[Visual])
         megapixels = (budget * TOKEN_SIDE**2 if budget else DEFAULT_SENT_PIXELS) / 1e6
         return f"gets at most {megapixels:.2g} megapixels {'an input' if budget else 'a picture'}"
     if budget is None:
-        return "at the model’s default"
+        return "at full detail"
     if all(_has_fixed_layout(layout_settings, visual) for visual in visuals):
-        return "at the model’s default, which a budget cannot change here"
+        return "at full detail, which a budget cannot change here"
     return f"on a budget of {budget:,}"
 
 
@@ -255,10 +256,9 @@ def _render_card(
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
     viewer = render_tiles_viewer(layout_settings, visual, pruning_mask, as_received=True) if has_viewer else ""
     cost = f'{render_basis_label(visual.layout)}<span class="cost">{format_cost(visual, "visual token")}</span>'
-    remarks = render_remarks(visual, buttons)
-    details = render_with_global_view(layout_settings.checkpoint, visual, f"<dl>{facts}</dl>")
+    facts_html = render_with_global_view(layout_settings.checkpoint, visual, f"<dl>{facts}</dl>")
     gallery = render_crop_gallery(layout_settings.checkpoint, visual)
     return (
         f'<article class="card"><header><h3>{escape(visual.media.name)}</h3>{cost}</header>'
-        f"{viewer}{remarks}{details}{gallery}</article>"
+        f"{render_warning(visual, buttons)}{viewer}{render_details(visual, facts_html + gallery)}</article>"
     )

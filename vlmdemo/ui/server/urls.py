@@ -12,6 +12,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from hashlib import blake2b
 from typing import IO, NamedTuple
@@ -59,6 +60,8 @@ _hash_secret = secrets.token_bytes(32)
 _resources: dict[str, _Resource] = {}  # By key, with the least recently registered first.
 _resources_lock = threading.Lock()
 _crops_lock = threading.Lock()
+# The page whose resource is being served. Any URL in that response belongs to the same page.
+_served_page: ContextVar[Page | None] = ContextVar("served_page", default=None)
 
 
 # Making URLs.
@@ -116,7 +119,7 @@ def make_json_url(compute: Callable[[Query], object], *identity: object) -> str:
 
 def _register(respond: _Responder, identity: object) -> str:
     """Register a resource for the current page, and return its URL template. Equal identities get the same URL."""
-    page = get_current_page()
+    page = _served_page.get() or get_current_page()
     description = repr((page.id, page.username, identity))
     key = blake2b(description.encode(), key=_hash_secret, digest_size=16).hexdigest()
     with _resources_lock:
@@ -161,7 +164,7 @@ def _serve_resource(key: str, number: int, query: Query, username: str | None) -
         resource = _resources[key]
         if resource.page.username != username:
             raise LookupError(key)
-        response = resource.respond(number, query)
+        response = _respond_for_page(resource, number, query)
     except (LookupError, FileNotFoundError):
         return PlainTextResponse("This is no longer here. Reload the page.", status_code=404)
     except UserError as error:
@@ -170,6 +173,14 @@ def _serve_resource(key: str, number: int, query: Query, username: str | None) -
         response.headers.setdefault(header, value)
     response.headers["Vary"] = "Cookie"  # Without this, the browser's cache would serve it to the next login.
     return response
+
+
+def _respond_for_page(resource: _Resource, number: int, query: Query) -> Response:
+    previous = _served_page.set(resource.page)
+    try:
+        return resource.respond(number, query)
+    finally:
+        _served_page.reset(previous)
 
 
 def _respond_with_picture(media: Media, side: int, frame_index: int) -> Response:

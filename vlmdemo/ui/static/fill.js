@@ -16,7 +16,7 @@ function morph(node, wanted) {
     if (!old) return node.append(child);
     if (old.nodeName !== child.nodeName || (old.nodeName === "VIDEO" && !old.isEqualNode(child))) return old.replaceWith(child);
     if (old.nodeType !== Node.ELEMENT_NODE) return old.data !== child.data && (old.data = child.data);
-    const viewer = old.nodeName === "VLM-VIEWER"; // it makes its own content and classes
+    const viewer = ["VLM-VIEWER", "VLM-TOOLBAR"].includes(old.nodeName); // each makes its own content and classes
     for (const name of viewer ? [] : old.getAttributeNames()) if (name !== "open" && !child.hasAttribute(name)) old.removeAttribute(name);
     for (const { name, value } of child.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
     if (!viewer) morph(old, child);

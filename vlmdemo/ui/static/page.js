@@ -51,10 +51,10 @@ addEventListener("click", ({ target }) => target.matches?.("[data-open]") && doc
 
 addEventListener("click", ({ target, detail }) => {
   if (target.dataset?.tab) window.vlmdemo.showTab(target.dataset.tab);
-  // A cure for a shrunk picture, which follows that picture's viewer.
+  // A cure for a shrunk picture, which follows that picture's viewer, unless the card has only one.
   const cure = target.closest?.("[data-choose]");
   const viewers = [...(cure?.closest(".card").querySelectorAll("vlm-viewer") ?? [])];
-  viewers.findLast((viewer) => viewer.compareDocumentPosition(cure) & Node.DOCUMENT_POSITION_FOLLOWING)?.picker.start(!detail);
+  (viewers.findLast((viewer) => viewer.compareDocumentPosition(cure) & Node.DOCUMENT_POSITION_FOLLOWING) ?? viewers[0])?.picker.start(!detail);
 });
 
 // Files may be dropped or pasted anywhere on the page, not only on the message box.

@@ -19,9 +19,9 @@ from vlmdemo.ui.parts.viewers.viewers import (
     LayoutSettings,
     render_basis_label,
     render_crop_gallery,
-    render_remarks,
+    render_details,
     render_tiles_viewer,
-    render_with_global_view,
+    render_warning,
 )
 from vlmdemo.ui.widgets import render_problem
 from vlmdemo.views.detail import (
@@ -39,9 +39,7 @@ _CHAT_TEMPLATE_TOKENS = 10
 _CHARACTERS_PER_TOKEN = 4
 
 _MIN_SHOWN_CONTEXT_SHARE = 0.001  # A smaller share would be shown as 0.0%.
-_NO_TOKENIZER_HINT = (
-    '<p class="hint">The exact prompt needs this model’s tokenizer, which comes with its first answer.</p>'
-)
+_VIEWER_LINK = "lineup"
 _MAX_COLUMNS = 4
 _UNKNOWN = "unknown"
 _ESTIMATE_NOTE = "<small>estimate</small>"
@@ -53,6 +51,7 @@ class LineupModel(NamedTuple):
     resolve: Callable[[], Checkpoint] | None  # It may raise a UserError. Without it, the card says to wait.
     menu_html: str  # The start of its card's header.
     remove_html: str  # The end of that header.
+    can_run: bool = False  # Whether the visitor may ask it, which would bring its tokenizer here.
 
 
 class _Prompt(NamedTuple):
@@ -60,7 +59,7 @@ class _Prompt(NamedTuple):
 
     token_count: int  # 0 if it is unknown.
     is_exact: bool  # If not, the count is an estimate.
-    html: str  # The prompt's text, or the reason why it cannot be shown.
+    html: str  # The prompt's text, or the error that came instead. It is empty if the prompt cannot be known.
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,7 @@ class _Entry:
     budget: int | None
     visual: Visual
     prompt: _Prompt
+    can_run: bool
 
 
 def render_lineup(
@@ -87,17 +87,18 @@ def render_lineup(
             cards.append(_render_card(model, '<p class="hint" role="status">Measuring its layout…</p>'))
             continue
         try:
-            entry = _build_entry(model.resolve(), media, budget, device_kind, question)
+            entry = _build_entry(model.resolve(), media, budget, device_kind, question, model.can_run)
         except UserError as error:
             cards.append(_render_card(model, render_problem(error)))
             continue
         entries.append(entry)
         cards.append(_render_card(model, _render_layout(entry), cost=format_cost(entry.visual)))
-    return (
-        f'<p class="hint">{escape(media.name)} is {format_size(media.size)}. Zoom in and switch on <b>As received</b> '
-        f"to see what survives in each model.</p>{_render_columns(cards)}{adder_html}"
-        f"{_render_comparisons(entries) if entries else ''}"
+    hint = (
+        f"{escape(media.name)} is {format_size(media.size)}. Zoom in with <b>As received</b> on to see what survives."
     )
+    toolbar = f'<div class="toolbar"><p class="hint">{hint}</p><vlm-toolbar link="{_VIEWER_LINK}"></vlm-toolbar></div>'
+    comparisons = _render_comparisons(entries) if entries else ""
+    return f'<section class="cards">{toolbar}{_render_columns(cards)}</section>{adder_html}{comparisons}'
 
 
 def _render_columns(items: Sequence[str]) -> str:
@@ -109,15 +110,30 @@ def _render_columns(items: Sequence[str]) -> str:
 
 def _render_comparisons(entries: Sequence[_Entry]) -> str:
     """Return the cost table, the chart and the prompts."""
-    prompts = [
-        f"<section><h4>{escape(short_name(entry.checkpoint.id))}</h4>{entry.prompt.html}</section>" for entry in entries
-    ]
     return (
         '<div class="figures">'
         f'<section class="card"><h3>Cost</h3><div class="scrolls">{_render_cost_table(entries)}</div></section>'
         f'<section class="card"><h3>Detail against tokens</h3>{_render_chart(entries)}</section></div>'
-        f'<section class="card"><h3>Prompts</h3>{_render_columns(prompts)}</section>'
+        f"{_render_prompts(entries)}"
     )
+
+
+def _render_prompts(entries: Sequence[_Entry]) -> str:
+    """Return the prompts that are known, and a line on those that this visitor can bring about. Both may be lacking."""
+    prompts = []
+    awaited_names = []
+    for entry in entries:
+        name = escape(short_name(entry.checkpoint.id))
+        if entry.prompt.html:
+            prompts.append(f"<section><h4>{name}</h4>{entry.prompt.html}</section>")
+        elif entry.can_run and entry.checkpoint.family.writes_prompt and not entry.checkpoint.server:
+            awaited_names.append(name)
+    html = _render_columns(prompts) if prompts else ""
+    if awaited_names:
+        html += (
+            f'<p class="hint">Shown after a first answer, which brings the tokenizer: {", ".join(awaited_names)}.</p>'
+        )
+    return f'<section class="card prompts"><h3>Prompts</h3>{html}</section>' if html else ""
 
 
 def _render_chart(entries: Sequence[_Entry]) -> str:
@@ -134,40 +150,39 @@ def _render_chart(entries: Sequence[_Entry]) -> str:
     return f'{chart}<p class="hint">{escape(" ".join(hints))}</p>'
 
 
-def _build_entry(checkpoint: Checkpoint, media: Media, budget: Budget, device_kind: str, question: str) -> _Entry:
+def _build_entry(
+    checkpoint: Checkpoint, media: Media, budget: Budget, device_kind: str, question: str, can_run: bool
+) -> _Entry:
     visual = checkpoint.plan([media], Options(budget=budget), device_kind)[0]
     return _Entry(
         checkpoint=checkpoint,
         budget=checkpoint.resolve_budget(budget, device_kind),
         visual=visual,
         prompt=_build_prompt(checkpoint, visual, question),
+        can_run=can_run,
     )
 
 
 def _build_prompt(checkpoint: Checkpoint, visual: Visual, question: str) -> _Prompt:
     """Return the exact prompt if we write it and the model's tokenizer works, or else an estimate of its length."""
-    if not checkpoint.family.writes_prompt:
-        writer = "server" if checkpoint.server else "processor"
-        hint = f'<p class="hint">This model’s own {writer} writes its prompt.</p>'
-        return _estimate_prompt(checkpoint, visual, question, reason_html=hint)
-    if not checkpoint.has_tokenizer:
-        return _estimate_prompt(checkpoint, visual, question, reason_html=_NO_TOKENIZER_HINT)
+    if not (checkpoint.family.writes_prompt and checkpoint.has_tokenizer):
+        return _estimate_prompt(checkpoint, visual, question)
     try:
         prompter = load_prompter(checkpoint)
         token_ids = prompter.build([Turn.from_user(question, (visual.media,))], [visual]).ids
         text = prompter.format_for_display(token_ids)
     except UserError as error:
-        return _estimate_prompt(checkpoint, visual, question, reason_html=render_problem(error))
+        return _estimate_prompt(checkpoint, visual, question, error_html=render_problem(error))
     return _Prompt(len(token_ids), is_exact=True, html=f'<pre class="verbatim" tabindex="0">{escape(text)}</pre>')
 
 
-def _estimate_prompt(checkpoint: Checkpoint, visual: Visual, question: str, reason_html: str) -> _Prompt:
+def _estimate_prompt(checkpoint: Checkpoint, visual: Visual, question: str, error_html: str = "") -> _Prompt:
     if not visual.tokens:
-        return _Prompt(0, is_exact=False, html=reason_html)
+        return _Prompt(0, is_exact=False, html=error_html)
     framing_tokens = checkpoint.geometry.estimate_framing_tokens(visual.layout)
     question_tokens = len(question) // _CHARACTERS_PER_TOKEN
     token_count = visual.tokens + framing_tokens + _CHAT_TEMPLATE_TOKENS + question_tokens
-    return _Prompt(token_count, is_exact=False, html=reason_html)
+    return _Prompt(token_count, is_exact=False, html=error_html)
 
 
 def _render_card(model: LineupModel, body_html: str, cost: str = "") -> str:
@@ -181,13 +196,12 @@ def _render_layout(entry: _Entry) -> str:
     checkpoint = entry.checkpoint
     visual = entry.visual
     summary = f"<p>{render_basis_label(visual.layout)}{escape(_summarize_layout(visual))}</p>"
-    viewer = render_tiles_viewer(LayoutSettings(checkpoint, entry.budget), visual, link="lineup")
-    details = render_with_global_view(checkpoint, visual, summary + render_remarks(visual))
-    gallery = render_crop_gallery(checkpoint, visual)
+    viewer = render_tiles_viewer(LayoutSettings(checkpoint, entry.budget), visual, link=_VIEWER_LINK)
+    details = render_details(visual, render_crop_gallery(checkpoint, visual))
     overflow_warning = ""
     if entry.prompt.token_count >= checkpoint.geometry.context:
         overflow_warning = render_problem("This does not fit the model's context.")
-    return f"{viewer}{details}{gallery}{overflow_warning}"
+    return f"{viewer}{summary}{render_warning(visual)}{overflow_warning}{details}"
 
 
 def _summarize_layout(visual: Visual) -> str:

@@ -14,8 +14,9 @@ import gradio as gr
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
+from vlmdemo.core.units import plural
 from vlmdemo.families.other.measured import MeasuredGeometry
-from vlmdemo.media import Media, open_media
+from vlmdemo.media import Media, TooManyPages, open_media
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.budget import create_budget_control
 from vlmdemo.ui.parts.panel.panel import create_panel, render_select
@@ -133,13 +134,24 @@ class TilesTab:
         paths = event.input_values[self._upload_button] or []
         for path in reversed(paths):  # Each goes to the top of the menu, so the first file ends up first.
             try:
-                file_media = event.visitor.open_file(Path(path), self._settings)
+                file_media, note = self._open_first_pages(event.visitor, Path(path))
             except UserError as error:
                 errors.append(str(error))
                 continue
+            if note:
+                errors.append(note)
             choices.add_inputs(file_media)
             choices.selected_input = file_media[0]  # Select it even if it was in the menu already.
         choices.upload_error = " ".join(errors)
+
+    def _open_first_pages(self, visitor: Visitor, path: Path) -> tuple[list[Media], str]:
+        """Return a file's inputs. A document over the page limit gives its first pages, and a note that says so."""
+        try:
+            return visitor.open_file(path, self._settings), ""
+        except TooManyPages:
+            limit = self._settings.max_pages
+            note = f"The menu has the first {plural(limit, 'page')} of {path.name}. Choose later ones in Chat."
+            return visitor.open_file(path, self._settings, pages=(range(1, limit + 1),)), note
 
     def _apply_pick(self, event: TabEvent, choices: TilesChoices) -> None:
         """Apply a choice in the menu of inputs, or the use of a control of the slots."""
@@ -199,7 +211,7 @@ class TilesTab:
         for key, slot in list(slots.by_key.items()):
             menu, remove_button = slots.render_header(key, offered_models)
             resolve = None if slot.model in awaited_models else partial(self._picker.resolve_to_inspect, slot.model)
-            models.append(LineupModel(resolve, menu, remove_button))
+            models.append(LineupModel(resolve, menu, remove_button, can_run=self._picker.is_allowed(slot.model)))
         adder = slots.render_adder(offered_models, can_type=self._picker.is_menu_open)
         lineup = render_lineup(models, adder, selected_input, choices.budget, self._device_kind, choices.question)
 

@@ -1,8 +1,7 @@
 // Draws a scene (see scene.py) on a canvas. `view` says where and when:
-// { x(), y(): original to canvas; unit: a line's width; zoom, time, frame, group; isOn(layer); lit: a set of marks; load(url) }
+// { x(), y(): original to canvas; unit: a line's width; zoom, time, frame, group; isOn(layer); lit: a set of marks; pointed: a mark; load(url) }
 const Paint = (() => {
   const FINEST_CELL = 7; // pixels; denser token lines would hide the picture
-  const LONGEST_LABEL = 40;
 
   const address = (source, number) => (typeof source === "string" ? source.replace("{}", number) : source?.[number]);
   const shows = (shape, time) => !shape.span || (shape.span[0] <= time && time < shape.span[1]);
@@ -43,7 +42,9 @@ const Paint = (() => {
     return [...points.slice(0, next), points[next].map((end, axis) => end * part + points[next - 1][axis] * (1 - part))];
   }
 
-  // Each returns where its label goes, if it has a place for one.
+  const toBox = ([left, top, width, height]) => [left, top, left + width, top + height];
+
+  // One that can have a label returns its box, and the side of that on which the label goes.
   const kinds = {
     picture(pen, shape, view) {
       const picture = view.load(address(shape.source, shape.offset + shape.stride * view.frame));
@@ -88,9 +89,7 @@ const Paint = (() => {
       const place = rectangle(shape, view, (shape.inset ?? 0) * view.unit);
       pen.rect(...place);
       stroke(pen, colour, width, !shape.inset);
-      if (!shape.inset) return [place[0] - width / 2, place[1] - 8.5 * view.unit];
-      // A crop's number stays in view for as long as the crop does.
-      if (place[0] + place[2] > 20 && place[1] + place[3] > 20) return [Math.max(place[0] - width / 2, 0), Math.max(place[1] - width / 2, 0)];
+      return { box: toBox(place), side: shape.inset ? "inside" : "outside" };
     },
     polygon(pen, shape, view, colour, layer, width) {
       const outline = spots(shape.points, view);
@@ -98,14 +97,16 @@ const Paint = (() => {
       pen.closePath();
       Object.assign(pen, { fillStyle: colour + "30" }).fill();
       stroke(pen, colour, width);
-      return outline.reduce((highest, corner) => (corner[1] < highest[1] ? corner : highest));
+      const top = outline.reduce((highest, corner) => (corner[1] < highest[1] ? corner : highest));
+      return { box: [...top, ...top], side: "outside" };
     },
     point(pen, shape, view, colour, layer, width) {
       const [[x, y], radius] = [spots(shape.points, view).at(-1), 1.3 * width + 1.2 * view.unit];
       pen.arc(x, y, radius, 0, 2 * Math.PI);
       Object.assign(pen, { fillStyle: colour }).fill();
       stroke(pen, "#000000", view.unit * 0.7, false);
-      return [x + radius + view.unit, y - 4.25 * view.unit, 2 * (radius + view.unit)];
+      const reach = radius + view.unit;
+      return { box: [x - reach, y - reach, x + reach, y + reach], side: "beside" };
     },
     track(pen, shape, view, colour, layer, width) {
       const points = passed(shape, view.time);
@@ -115,20 +116,6 @@ const Paint = (() => {
       if (shows(shape, view.time)) return kinds.point(pen, { points: [shape.points[0], ...points] }, view, colour, layer, width);
     },
   };
-
-  function badge(pen, text, [left, top, flip], colour, view) {
-    const size = 6 * view.unit;
-    const letters = [...text];
-    if (letters.length > LONGEST_LABEL) text = letters.slice(0, LONGEST_LABEL - 1).join("") + "…";
-    Object.assign(pen, { font: `600 ${size}px system-ui, sans-serif`, textBaseline: "middle" });
-    const [width, height] = [pen.measureText(text).width + size * 0.7, size * 1.42];
-    const [roomLeft, roomTop, roomWidth, roomHeight] = view.drawing;
-    if (flip && left + width > roomLeft + roomWidth) left -= flip + width; // or it would hide its point
-    left = Math.max(roomLeft, Math.min(left, roomLeft + roomWidth - width));
-    top = Math.max(roomTop, Math.min(top, roomTop + roomHeight - height));
-    Object.assign(pen, { fillStyle: colour }).fillRect(left, top, width, height);
-    Object.assign(pen, { fillStyle: "#000000" }).fillText(text, left + size * 0.35, top + height * 0.54);
-  }
 
   const corners = (box) => ({ points: [box.slice(0, 2), box.slice(2)] });
 
@@ -150,7 +137,8 @@ const Paint = (() => {
     const farCorner = origin(drawn).map((start, axis) => start + drawn.canvas[axis]);
     view = { ...view, drawing: rectangle({ points: [origin(drawn), farCorner] }, view) };
     Object.assign(pen, { fillStyle: picture ? "#ffffff" : "#8793a530", lineJoin: "round" }).fillRect(...view.drawing);
-    if (picture) image(pen, picture, rectangle({ points: [[0, 0], drawn.size] }, view), view);
+    const picturePlace = rectangle({ points: [[0, 0], drawn.size] }, view);
+    if (picture) image(pen, picture, picturePlace, view);
     if (drawn.region?.box) dimAround(pen, drawn.region.box, view.drawing, view);
     // Whoever zooms in is judging the print, so the layout's lines fade and its numbers go.
     const faded = Math.max(0.25, 1 / (view.zoom ?? 1));
@@ -158,14 +146,15 @@ const Paint = (() => {
     for (const layer of drawn.layers.filter(view.isOn)) {
       for (const shape of layer.shapes.filter((each) => each.kind === "track" || shows(each, view.time))) {
         const [colour, lit] = [shape.colour ?? layer.colour, view.lit.has(shape.mark)];
+        const isWanted = lit || (shape.mark !== undefined && shape.mark === view.pointed);
         const opacity = view.lit.size && shape.mark !== undefined && !lit ? 0.25 : 1;
         Object.assign(pen, { globalAlpha: layer.layout ? faded : opacity }).beginPath();
         const spot = kinds[shape.kind](pen, shape, view, colour, layer, view.unit * (lit ? 2.1 : layer.weight ?? (layer.marks ? 1.4 : 1)));
-        if (spot && shape.label && opacity === 1 && !(layer.layout && view.zoom >= 2) && !view.bare && (labelled || lit || !layer.marks)) labels.push([shape.label, spot, colour]);
+        if (spot && shape.label && opacity === 1 && !(layer.layout && view.zoom >= 2) && !view.bare && (labelled || isWanted || !layer.marks)) labels.push({ text: shape.label, colour, isWanted, ...spot });
       }
     }
     pen.globalAlpha = 1;
-    for (const label of labels) badge(pen, ...label, view);
+    if (labels.length) Badges.draw(pen, labels, { picture, pictureBox: toBox(picturePlace), room: toBox(view.drawing), fontSize: 5.5 * view.unit });
   }
 
   const droppedOf = (drawn) => drawn.layers.find((layer) => layer.dropped)?.shapes[0].values;

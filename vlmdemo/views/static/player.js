@@ -170,7 +170,8 @@ class Player {
       const cells = this.times.slice(first, first + perGroup).map(
         (time, at) => `<span data-frame="${first + at}"><canvas style="aspect-ratio:${ratio}"></canvas><time>${time.toFixed(2)} s</time></span>`,
       );
-      const cost = `${Number(Paint.groupCost(this.scene, first / perGroup)).toLocaleString("en")} tokens`;
+      const count = Number(Paint.groupCost(this.scene, first / perGroup));
+      const cost = `${count.toLocaleString("en")} ${count === 1 ? "token" : "tokens"}`;
       groups.push(`<li title="${this.scene.groupTokens ? cost : ""}">${cells.join("")}${perGroup > 1 ? `<small>${cost}</small>` : ""}</li>`);
     }
     this.sight.disconnect();

@@ -12,10 +12,11 @@ class RegionPicker {
       <button type="button" data-region="ask"></button>
     </div>`;
   static #DOUBLE_CLICK_MS = 400;
-  static #HINT = "Drag a box on the picture, or use the arrow keys. Shift and an arrow key resize it.";
+  static #SMALLEST_MARK_ON_CLIP = 192; // pixels; a model may give a smaller part of a clip only a token or two
+  static #HINT = matchMedia("(hover: none)").matches ? "Drag a box on the picture." : "Drag a box on the picture, or use the arrow keys. Shift and an arrow key resize it.";
 
   choice = null; // { box, span } while one is being chosen; either may be null
-  planned = null; // what the server says of it: { scene, cost }
+  planned = null; // what the server says of it, or of an earlier one: { scene, cost, choice }
   #drag = null;
   #fetching = false;
 
@@ -28,6 +29,11 @@ class RegionPicker {
     this.times.forEach((field, at) => (field.onchange = () => this.#type(at)));
   }
 
+  // Whether the choice is at rest, and `planned` is about it.
+  get isSettled() {
+    return !this.#drag && this.planned?.choice === this.choice;
+  }
+
   // With the box that there is reason to begin with.
   start(byKeyboard) {
     const { viewer } = this;
@@ -35,7 +41,7 @@ class RegionPicker {
     const box = viewer.zoomed ? viewer.inView : region?.box ?? (byKeyboard && !frames ? this.#middle() : null);
     this.#choose({ box, span: region?.span ?? null });
     viewer.stage.focus({ preventScroll: true });
-    this.element.scrollIntoView({ block: "nearest" });
+    requestAnimationFrame(() => viewer.scrollIntoView({ block: "nearest" })); // once this bar has been drawn
   }
 
   cancel() {
@@ -77,15 +83,17 @@ class RegionPicker {
 
   release() {
     this.#drag = null;
+    if (this.choice) this.viewer.share({ settled: true });
   }
 
   // A mark, with some of its surroundings.
   take(shape) {
-    const { size, duration, movable } = this.viewer.scene;
+    const { size, duration, movable, frames } = this.viewer.scene;
     const [[left, right], [top, bottom]] = [0, 1].map((axis) => [Math.min, Math.max].map((end) => end(...shape.points.map((point) => point[axis]))));
     const margin = movable ? 0 : ["point", "track"].includes(shape.kind) ? Math.max(...size) / 10 : Math.max(right - left, bottom - top) / 10;
     const span = shape.span?.map((time) => Number(Math.max(0, Math.min(time, duration)).toFixed(2))) ?? null;
-    this.#choose({ box: this.#tidy([left - margin, top - margin, right + margin, bottom + margin]), span });
+    const [across, down] = [right - left, bottom - top].map((side) => Math.max(margin, frames ? (RegionPicker.#SMALLEST_MARK_ON_CLIP - side) / 2 : 0));
+    this.#choose({ box: this.#tidy([left - across, top - down, right + across, bottom + down]), span });
     // A clip's player lies between the picture and these buttons. Scrolling at once would spoil a double click.
     if (this.viewer.scene.frames) setTimeout(() => this.choice && this.element.scrollIntoView({ block: "nearest" }), RegionPicker.#DOUBLE_CLICK_MS);
   }
@@ -172,7 +180,7 @@ class RegionPicker {
       .catch(() => ({ cost: "The server does not answer." }));
     this.#fetching = false;
     if (!(this.choice?.box || this.choice?.span)) return;
-    this.planned = planned;
+    this.planned = { ...planned, choice };
     viewer.showScene();
     if (this.choice !== choice || viewer.scene.plan !== plan) this.#plan();
   }

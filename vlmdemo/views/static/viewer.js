@@ -1,31 +1,23 @@
 // <vlm-viewer scene="{JSON}" link="name">: a picture or clip with its layers, to zoom, pan and save.
+// One that shows a region or a closer look opens zoomed in on it.
 // Viewers with the same `link` share their zoom, pointer, time, layers and region. Setting `scene` again keeps all of those.
 class Viewer extends HTMLElement {
   static observedAttributes = ["scene"];
   static #FRAME = `
-    <div class="stage" tabindex="0" role="img"><canvas></canvas><p class="status" role="status"></p></div>
+    <div class="stage" tabindex="0" role="img"><canvas></canvas><p class="status" role="status"></p><p class="readout"></p></div>
     <div class="player" hidden>
       <button type="button"></button><input type="range" min="0" step="any" aria-label="Time"><output></output>
       <ol tabindex="0" aria-label="The frames that the model gets"></ol>
     </div>
-    ${RegionPicker.FRAME}
-    <p class="readout"></p>
-    <div class="bar">
-      <div class="legend" role="group" aria-label="Layers"></div>
-      <div class="tools">
-        <button type="button" data-tool="region" title="Ask about a part: drag a box, take what is in view, or click a mark">Region</button>
-        <button type="button" data-tool="out" aria-label="Zoom out" title="Zoom out (-)">−</button>
-        <button type="button" data-tool="in" aria-label="Zoom in" title="Zoom in (+, a double click, or Ctrl and the wheel)">+</button>
-        <button type="button" data-tool="fit" title="Show the whole picture (0)">Fit</button>
-        <button type="button" data-tool="full" aria-label="Full screen" title="Full screen">⤢</button>
-        <button type="button" data-tool="save" aria-label="Download PNG" title="Download this view as a PNG">PNG</button>
-      </div>
-    </div>`;
+    <div class="foot">${RegionPicker.FRAME}<vlm-toolbar class="bar"></vlm-toolbar></div>`;
+  static #LEAST_OPENING_ZOOM = 1.3; // a region that fills more of the view opens with the whole picture
 
   #zoom = 1;
   #centre = [0.5, 0.5]; // in shares of the picture without its padding, which differs between linked viewers
+  #focus = null; // the box that the view keeps to, until the user zooms or pans: { box, share of the view }
+  #openingZoom = 1; // the zoom at which that box fills its share
   #probe = null; // in original pixels
-  #switched = new Map(); // layers that the user has turned on or off, by name
+  #switched = new Map(); // layers that the user has turned on or off, by their switch's key
   #lit = new Set();
   #pointers = new Map();
   #pressed = null; // where a pointer went down, until it has moved too far for a click
@@ -40,6 +32,7 @@ class Viewer extends HTMLElement {
 
   disconnectedCallback() {
     if (!this.isConnected) this.player?.reset();
+    this.#sharedToolbar?.refresh();
   }
 
   attributeChangedCallback() {
@@ -49,9 +42,13 @@ class Viewer extends HTMLElement {
     if (fresh) [this.#zoom, this.#centre, this.#probe, this.#last] = [1, [0.5, 0.5], null, null];
     if (fresh || before.plan !== scene.plan) this.picker.set(fresh ? null : this.picker.choice);
     if (!before) this.#joinLinked();
+    const focus = Viewer.#findFocus(scene);
+    if (fresh || String(focus?.box) !== String(Viewer.#findFocus(before)?.box)) {
+      [this.#focus, this.#openingZoom] = [focus, 1];
+      if (!fresh) this.#zoom = 1;
+    }
     this.stage.style.aspectRatio = Math.max(0.62, Math.min(scene.canvas[0] / scene.canvas[1], 3));
     this.stage.ariaLabel = `${scene.name}, with ${scene.layers.map((layer) => layer.name).join(", ")}`;
-    this.querySelector("[data-tool=region]").hidden = !scene.key;
     this.showScene();
     if (scene.region?.span && String(before?.region?.span) !== String(scene.region.span)) this.player.seek(scene.region.span[0]);
     // Open on the first mark of a clip, or on the moment that the scene asks for.
@@ -64,14 +61,27 @@ class Viewer extends HTMLElement {
     const [given, { choice, planned }] = [this.#given, this.picker];
     const marks = given.layers.filter((layer) => layer.marks || layer.swatch === "labels");
     const chosen = choice?.box || choice?.span ? { ...planned?.scene, canvas: given.canvas, origin: given.origin, region: choice } : null;
-    this.scene = chosen ? { ...given, ...chosen, layers: [...(chosen.layers ?? []), ...marks] } : given;
+    // A region's own pixels are fetched only once it is at rest, and only for a viewer that has their switch.
+    const received = this.picker.isSettled && given.layers.find((layer) => layer.swatch === "picture");
+    const planning = (chosen?.layers ?? []).flatMap((layer) => (layer.swatch !== "picture" ? layer : received ? { ...layer, on: received.on } : []));
+    this.scene = chosen ? { ...given, ...chosen, layers: [...planning, ...marks] } : given;
     this.player.show(this.scene);
-    // The legend stays as it was, or the picture would move under the pointer.
-    this.#fillLegend();
+    this.player.drawStrip();
+    this.redraw();
   }
 
-  get zoomed() {
+  // The layers that have a switch. They stay as they were while a region is chosen, or the picture would move under the pointer.
+  get layers() {
+    return this.#given.layers;
+  }
+
+  get magnified() {
     return this.#zoom > 1;
+  }
+
+  // Whether the user has zoomed in. A viewer that only opened so still lets a drag draw a box, and a finger scroll the page.
+  get zoomed() {
+    return this.magnified && !this.#focus;
   }
 
   // The box of the original that can be seen.
@@ -79,7 +89,7 @@ class Viewer extends HTMLElement {
     return [[0, 0], this.#room].flatMap((spot) => this.#original(spot).map((at, axis) => Math.round(Math.max(0, Math.min(at, this.scene.size[axis])))));
   }
 
-  isOn = (layer) => this.#switched.get(layer.name) ?? layer.on;
+  isOn = (layer) => this.#switched.get(ViewerToolbar.getSwitchKey(layer)) ?? layer.on;
 
   // Apply a change here and in every linked viewer.
   share(change) {
@@ -93,10 +103,32 @@ class Viewer extends HTMLElement {
     return group.filter((each) => each === this || each.scene?.input === this.scene.input);
   }
 
+  get #sharedToolbar() {
+    const link = this.getAttribute("link");
+    return link ? [...document.querySelectorAll("vlm-toolbar[link]")].find((each) => each.getAttribute("link") === link) : null;
+  }
+
+  // What a scene is about, if that is a part of the picture: its region, or the boxes of a closer look with their surroundings.
+  static #findFocus(scene) {
+    if (scene.region?.box) return { box: scene.region.box, share: 0.9 };
+    const corners = scene.layers.flatMap((layer) => layer.shapes).filter((shape) => shape.mark < 0).flatMap((shape) => shape.points);
+    if (!corners.length) return null;
+    return { box: [Math.min, Math.max].flatMap((end) => [0, 1].map((axis) => end(...corners.map((corner) => corner[axis])))), share: 0.6 };
+  }
+
+  #keepToFocus() {
+    const [{ box, share }, { fit }] = [this.#focus, this.#place()];
+    const zoom = Math.min(...this.#room.map((side, axis) => (share * side) / (fit * (box[axis + 2] - box[axis]))), Viewer.#mostZoom(fit));
+    this.#zoom = this.#openingZoom = zoom < Viewer.#LEAST_OPENING_ZOOM ? 1 : zoom;
+    this.#centre = this.scene.size.map((side, axis) => (box[axis] + box[axis + 2]) / 2 / side);
+  }
+
+  static #mostZoom = (fit) => Math.max(8, 24 / fit);
+
   // A viewer that comes later than the others takes over their zoom and layers.
   #joinLinked() {
     const other = this.#linked.find((each) => each !== this);
-    if (other) [this.#zoom, this.#centre, this.#switched] = [other.#zoom, other.#centre, new Map(other.#switched)];
+    if (other) [this.#zoom, this.#centre, this.#switched] = [other.zoomed ? other.#zoom : 1, other.#centre, new Map(other.#switched)];
   }
 
   // Bring some marks forward; with `visit`, go to where and when they are.
@@ -105,7 +137,7 @@ class Viewer extends HTMLElement {
     this.#lit = new Set(shapes.length ? marks : []);
     if (visit && shapes.length) {
       const times = shapes.filter((shape) => shape.span).map(Viewer.#timeOf).sort((one, other) => one - other);
-      this.#apply({ zoom: 1, time: times.find((time) => time > this.player.time + 0.01) ?? times[0] });
+      this.#apply({ zoom: this.#focus ? undefined : 1, time: times.find((time) => time > this.player.time + 0.01) ?? times[0] });
       this.scrollIntoView({ block: "nearest", behavior: "smooth" });
     }
     this.redraw();
@@ -118,52 +150,46 @@ class Viewer extends HTMLElement {
   redraw = () => {
     if (this.#due) return;
     this.#due = true;
-    requestAnimationFrame(() => ((this.#due = false), this.scene && this.#draw()));
+    requestAnimationFrame(() => {
+      this.#due = false;
+      if (!this.scene) return;
+      this.#draw();
+      for (const toolbar of [this.toolbar, this.#sharedToolbar]) toolbar?.refresh();
+    });
   };
 
   static #timeOf = (shape) => shape.times?.[0] ?? (shape.span[0] + shape.span[1]) / 2;
 
-  #apply({ zoom, centre, probe, time, layer, playing, choice }) {
+  #apply({ zoom, centre, probe, time, layer, playing, choice, settled }) {
+    if (zoom || centre) this.#focus = null;
     if (zoom) this.#zoom = zoom;
     if (centre) this.#centre = centre;
     if (probe !== undefined) this.#probe = probe;
     if (time !== undefined && this.scene.frames) this.player.seek(time);
     if (playing !== undefined && this.scene.frames) playing ? this.player.play() : this.player.pause();
-    if (layer) this.#switched.set(...layer), this.#fillLegend();
+    if (layer) this.#switched.set(...layer), this.player.drawStrip();
+    if (settled) this.showScene();
     if (choice !== undefined && this.scene.key) this.picker.set(choice), this.showScene();
     this.redraw();
   }
 
   #build() {
     this.innerHTML = Viewer.#FRAME;
-    [this.stage, this.canvas, this.legend] = [".stage", "canvas", ".legend"].map((name) => this.querySelector(name));
+    [this.stage, this.canvas, this.toolbar] = [".stage", "canvas", "vlm-toolbar"].map((name) => this.querySelector(name));
     this.player = new Player(this, this.querySelector(".player"));
     this.picker = new RegionPicker(this, this.querySelector(".region"));
-    this.querySelector("[data-tool=full]").hidden = !document.fullscreenEnabled;
     new ResizeObserver(this.redraw).observe(this.stage);
-    const tools = {
-      region: (event) => (this.picker.choice ? this.picker.cancel() : this.picker.start(!event.detail)),
-      in: () => this.#zoomBy(2),
-      out: () => this.#zoomBy(0.5),
-      fit: () => this.share({ zoom: 1 }),
-      full: () => (document.fullscreenElement ? document.exitFullscreen() : this.requestFullscreen()),
-      save: () => this.#save(),
-    };
-    this.addEventListener("click", (event) => {
-      const { tool, layer } = event.target.closest("button")?.dataset ?? {};
-      if (tool) tools[tool](event);
-      if (layer) this.share({ layer: [this.#given.layers[layer].name, !this.isOn(this.#given.layers[layer])] });
-    });
+    const tools = { in: () => this.zoomBy(2), out: () => this.zoomBy(0.5), fit: () => this.share({ zoom: 1 }) };
     const on = (name, handle) => this.stage.addEventListener(name, handle, { passive: false });
     on("dblclick", (event) => {
       if (this.#markAt(this.#within(event))) this.picker.cancel(); // which its first click took
-      this.#zoomBy(event.shiftKey ? 0.5 : 2, this.#within(event));
+      this.zoomBy(event.shiftKey ? 0.5 : 2, this.#within(event));
     });
     on("wheel", (event) => {
       // The wheel scrolls the page, unless the user has turned to this viewer.
       if (!(event.ctrlKey || event.metaKey || document.fullscreenElement || this.stage.matches(":focus"))) return;
       event.preventDefault();
-      this.#zoomBy(2 ** Math.max(-0.5, Math.min(-event.deltaY / (event.ctrlKey ? 60 : 240), 0.5)), this.#within(event));
+      this.zoomBy(2 ** Math.max(-0.5, Math.min(-event.deltaY / (event.ctrlKey ? 60 : 240), 0.5)), this.#within(event));
     });
     on("pointerdown", (event) => {
       const at = this.#within(event);
@@ -173,7 +199,7 @@ class Viewer extends HTMLElement {
       this.#pressed = this.#pointers.size === 1 && !event.button ? at : null;
       // Otherwise a drag pans a zoomed picture, and a finger scrolls the page.
       const draws = this.picker.choice || event.shiftKey || (!this.zoomed && event.pointerType !== "touch");
-      if (this.#pressed && draws && this.scene.key) this.picker.press(this.#original(at), (event.pointerType === "touch" ? 20 : 9) * this.#pixel, this.#markAt(at));
+      if (this.#pressed && draws && this.scene.key) this.picker.press(this.#original(at), (event.pointerType === "touch" ? 20 : 9) * this.#pixel, this.#markAt(at, 0));
       else this.picker.release();
     });
     on("pointermove", (event) => this.#move(event));
@@ -226,6 +252,13 @@ class Viewer extends HTMLElement {
     return this.#fromShares(spot.map((at, axis) => (at - corner[axis]) / size[axis]));
   }
 
+  // From original pixels to those of the stage.
+  toScreen([x, y]) {
+    const { size, corner } = this.#place();
+    const view = Paint.fit(this.scene, size, corner);
+    return [view.x(x), view.y(y)];
+  }
+
   // From shares of the drawing to original pixels.
   #fromShares(shares) {
     return shares.map((share, axis) => Paint.origin(this.scene)[axis] + share * this.scene.canvas[axis]);
@@ -241,13 +274,14 @@ class Viewer extends HTMLElement {
     return this.scene.canvas[0] / this.#place().size[0];
   }
 
-  #markAt(spot) {
-    return Paint.markAt(this.scene, this.#original(spot), 8 * this.#pixel, { isOn: this.isOn, time: this.player.shownTime });
+  // `slack` is how many pixels of the screen the pointer may miss by.
+  #markAt(spot, slack = 8) {
+    return Paint.markAt(this.scene, this.#original(spot), slack * this.#pixel, { isOn: this.isOn, time: this.player.shownTime });
   }
 
-  #zoomBy(factor, about = this.#room.map((side) => side / 2)) {
+  zoomBy(factor, about = this.#room.map((side) => side / 2)) {
     const { size, corner, fit } = this.#place();
-    const zoom = Math.max(1, Math.min(this.#zoom * factor, Math.max(8, 24 / fit)));
+    const zoom = Math.max(1, Math.min(this.#zoom * factor, Viewer.#mostZoom(fit)));
     const after = this.#place(zoom).size;
     const centre = about.map((at, axis) => (at - corner[axis]) / size[axis] + (this.#room[axis] / 2 - at) / after[axis]);
     this.share({ zoom, centre: this.#toCentre(centre) });
@@ -265,8 +299,8 @@ class Viewer extends HTMLElement {
     const apart = (spot) => Math.hypot(spot[0] - other[0], spot[1] - other[1]) || 1;
     if (this.#pressed && Math.hypot(at[0] - this.#pressed[0], at[1] - this.#pressed[1]) < 5) return;
     this.#pressed = null;
-    if (other) this.#zoomBy(apart(at) / apart(before), other);
-    else if (!this.picker.drag(this.#original(at))) this.#pan([at[0] - before[0], at[1] - before[1]]);
+    if (other) this.zoomBy(apart(at) / apart(before), other);
+    else if (!this.picker.drag(this.#original(at)) && !this.#focus) this.#pan([at[0] - before[0], at[1] - before[1]]);
     this.#pointers.set(event.pointerId, at);
   }
 
@@ -287,7 +321,8 @@ class Viewer extends HTMLElement {
       time: player.shownTime,
       frame: player.frame,
       group: Math.floor(player.frame / (scene.perGroup ?? 1)),
-      zoom: this.#zoom,
+      zoom: Math.max(1, this.#zoom / this.#openingZoom),
+      pointed: this.#probe && Paint.markAt(scene, this.#probe, 8 * this.#pixel, { isOn: this.isOn, time: player.shownTime })?.mark,
       ...{ unit, load, isOn: this.isOn, lit: this.#lit },
     };
     const index = player.picture ? null : player.index;
@@ -299,9 +334,11 @@ class Viewer extends HTMLElement {
   }
 
   #draw() {
-    const [room, { size, corner }] = [this.#room, this.#place()];
+    const room = this.#room;
     // Out of sight, nothing is drawn or fetched.
     if (!room[0]) return;
+    if (this.#focus) this.#keepToFocus();
+    const { size, corner } = this.#place();
     Object.assign(this.canvas, { width: room[0] * devicePixelRatio, height: room[1] * devicePixelRatio });
     const pen = this.canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
@@ -309,12 +346,11 @@ class Viewer extends HTMLElement {
     for (const entry of missing.filter((each) => !each.problem)) entry.settled.then(this.redraw);
     this.querySelector(".status").textContent = missing.find((each) => each.problem)?.problem ?? (missing.length && !this.player.playing ? "Loading…" : "");
     this.ariaBusy = missing.some((each) => !each.problem);
-    this.classList.toggle("zoomed", this.#zoom > 1);
+    this.classList.toggle("zoomed", this.zoomed);
     const tokens = this.#probe ? Paint.tokensAt(this.scene, this.#probe, view.group) : [];
     const gridShows = this.scene.layers.some((layer) => layer.swatch === "grid" && (layer.on || this.isOn(layer)));
     if (gridShows && !this.picker.choice) Paint.outlineTokens(pen, tokens, view);
     this.classList.toggle("choosing", Boolean(this.picker.choice));
-    this.querySelector("[data-tool=region]").ariaPressed = Boolean(this.picker.choice);
     this.picker.draw(pen, view);
     this.#read(tokens);
     this.player.draw();
@@ -328,39 +364,12 @@ class Viewer extends HTMLElement {
       return `${token}: ${show(width)} × ${show(height)} ≈ ${show(width * height)} pixels`;
     });
     const readout = this.querySelector(".readout");
-    readout.textContent = lines.join("\n") || "Point at the picture to see which token covers a spot.";
-    readout.classList.toggle("idle", !lines.length);
-    readout.hidden = !this.#given.layers.some((layer) => layer.swatch === "grid");
+    readout.textContent = lines.join("\n");
+    readout.classList.toggle("above", Boolean(this.#probe) && this.toScreen(this.#probe)[1] > this.#room[1] / 2); // away from the pointer
   }
 
-  #fillLegend() {
-    // A layer that hides the picture gets a second button, for the picture.
-    const entries = this.#given.layers.flatMap((layer, number) => {
-      const own = { layer, number, on: this.isOn(layer) };
-      return layer.swatch === "picture" ? [own, { layer: Viewer.#ORIGINAL, number, on: !own.on }] : [own];
-    });
-    while (this.legend.children.length > entries.length) this.legend.lastChild.remove();
-    entries.forEach(({ layer, number, on }, at) => {
-      if (!this.legend.children[at]) this.legend.insertAdjacentHTML("beforeend", `<button type="button"><i></i><span></span></button>`);
-      const button = Object.assign(this.legend.children[at], { ariaPressed: on, title: layer.hint ?? layer.name });
-      button.dataset.layer = number;
-      button.firstChild.className = layer.swatch;
-      button.firstChild.style.setProperty("--paint", layer.swatch === "ramp" ? `linear-gradient(90deg, ${layer.ramp})` : layer.colour);
-      const colours = Viewer.#colours(layer).slice(0, 4);
-      button.firstChild.style.borderColor = ["box", "polygon"].includes(layer.swatch) ? colours.join(" ") : "";
-      if (["point", "track"].includes(layer.swatch)) button.firstChild.style.setProperty("--paint", `conic-gradient(${colours.map((each, at) => `${each} 0 ${(100 * (at + 1)) / colours.length}%`)})`);
-      button.lastChild.textContent = Viewer.#caption(layer);
-    });
-    this.player.drawStrip();
-    this.redraw();
-  }
-
-  static #ORIGINAL = { name: "Original", swatch: "original", colour: "#8793a5", shapes: [], hint: "The picture as it was given" };
-  static #colours = (layer) => [...new Set(layer.shapes.map((shape) => shape.colour ?? layer.colour))];
-  static #caption = (layer) => layer.name + (layer.count > 1 ? ` (${layer.count})` : layer.swatch === "ramp" ? `${layer.word && ` for “${layer.word}”`}: less to more` : "");
-
-  // What is in view, at the original's resolution where that is sensible, over a legend.
-  async #save() {
+  // What is in view, at the original's resolution where that is sensible, over a legend. Returns the canvas, and a name for its file.
+  async paintSheet() {
     const [room, { size, corner }, { scene }] = [this.#room, this.#place(), this];
     const shown = size.map((side, axis) => Math.min(corner[axis] + side, room[axis]) - Math.max(corner[axis], 0));
     const longest = Math.max(1200, Math.min((Math.max(...shown) * scene.canvas[0]) / size[0], 4096));
@@ -377,14 +386,24 @@ class Viewer extends HTMLElement {
     pen.fillRect(0, 0, sheet.width, sheet.height);
     pen.drawImage(picture, 0, 0);
     const title = [scene.name, scene.title, scene.frames && `${this.player.shownTime.toFixed(2)} s`].filter(Boolean);
-    Object.assign(pen, { fillStyle: "#000000" }).fillText(title.join(" · "), line / 2, height + 0.8 * line);
+    Object.assign(pen, { fillStyle: "#000000" }).fillText(Viewer.#fitTitle(pen, title, sheet.width - line), line / 2, height + 0.8 * line, sheet.width - line);
     layers.forEach((layer, at) => {
-      const [top, colours] = [height + line * (at + 1.5), layer.swatch === "ramp" ? layer.ramp : Viewer.#colours(layer).slice(0, 8)];
+      const [top, colours] = [height + line * (at + 1.5), layer.swatch === "ramp" ? layer.ramp : ViewerToolbar.listColours(layer).slice(0, 8)];
       colours.forEach((fillStyle, step) => Object.assign(pen, { fillStyle }).fillRect(line / 2 + (line * step) / colours.length, top, line / colours.length, 0.6 * line));
       Object.assign(pen, { fillStyle: "#000000", strokeStyle: "#555555" }).strokeRect(line / 2, top, line, 0.6 * line);
-      pen.fillText(Viewer.#caption(layer), 1.9 * line, top + 0.3 * line);
+      pen.fillText(ViewerToolbar.formatCaption(layer), 1.9 * line, top + 0.3 * line, sheet.width - 2.4 * line);
     });
-    sheet.toBlob((blob) => saveFile(blob, `${title.join(" ")}.png`));
+    return { canvas: sheet, name: title.join(" ") };
+  }
+
+  // The parts of a title as one line. A file's name loses its middle until the line fits.
+  static #fitTitle(pen, [name, ...rest], width) {
+    const letters = [...name];
+    let line = [name, ...rest].join(" · ");
+    for (let kept = letters.length >> 1; kept > 4 && pen.measureText(line).width > width; kept--) {
+      line = [[...letters.slice(0, kept), "…", ...letters.slice(-kept)].join(""), ...rest].join(" · ");
+    }
+    return line;
   }
 }
 

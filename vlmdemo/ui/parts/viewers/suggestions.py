@@ -1,18 +1,18 @@
-"""The buttons under a picture that suggest how to keep more of its detail, or spend fewer tokens on it.
+"""The button beside a picture's warning, which suggests how to keep more of its detail, or spend fewer tokens on it.
 
-Each shows what the picture would then cost. A scale of 0.5 means that the model gets the picture at half its width or
+It shows what the picture would then cost. A scale of 0.5 means that the model gets the picture at half its width or
 height. At `SMALL_TEXT_SCALE` or less, small text begins to suffer.
 """
 
 import math
 
-from vlmdemo.core.units import format_size
+from vlmdemo.core.units import format_size, plural
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import find_min_budget
 from vlmdemo.media import Picture
 from vlmdemo.media.trim import trim_margins
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, describe_cost
-from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, compute_unseen_share, format_cost
+from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, compute_unseen_share, format_cost, suggest_more_frames
 
 _MAX_AREA_KEPT_BY_TRIM = 0.75  # trimming that would keep more of the picture is not worth a mention
 _MAX_BLANK_SHARE_SHOWN = 0.99  # so that a picture with some content never reads as 100% blank
@@ -21,21 +21,35 @@ _MIN_SCALE_GAIN = 1.05  # for a larger budget to be worth a mention
 
 
 def render_suggestions(layout_settings: LayoutSettings, visual: Visual, can_trim: bool, column: int = 0) -> str:
-    """Return the buttons that apply to an input. A clip, or a picture whose layout is unknown, gets none.
+    """Return a button for the cheapest fix that applies to an input: a trim, a larger budget, or else a region.
 
-    They trigger `pick` under the name "trim N" or "budget N" for column N, or have the viewer choose a region.
+    It triggers `pick` under the name "trim N" or "budget N" for column N, or has the viewer choose a region.
+    A clip, or a picture whose layout is unknown, gets none.
     """
     media = visual.media
     if not isinstance(media, Picture) or not (visual.tokens or visual.layout.has_known_crops):
         return ""
-    buttons = []
-    if can_trim:
-        buttons.append(_suggest_trim(layout_settings, visual, media, column))
-    if _loses_detail(visual):
-        buttons.append(_suggest_region(visual, media))
-    if _loses_small_text(visual) and visual.tokens:
-        buttons.append(_suggest_larger_budget(layout_settings, visual, media, column))
-    return "".join(buttons)
+    button = _suggest_trim(layout_settings, visual, media, column) if can_trim else ""
+    if not button and _loses_small_text(visual) and visual.tokens:
+        button = _suggest_larger_budget(layout_settings, visual, media, column)
+    if not button and _loses_detail(visual):
+        button = _suggest_region(visual, media)
+    return button
+
+
+def render_clip_suggestion(visual: Visual) -> str:
+    """Return a button for more frames if a clip has gaps, or else for full detail if that is what shrinks it.
+
+    It triggers `pick` under the name "frames 0" or "budget 0".
+    """
+    frame_count = suggest_more_frames(visual)
+    if frame_count:
+        cost = f"{len(visual.layout.frames):,} are sent now"
+        return _render_button(f'data-pick="frames 0" value="{frame_count}"', f"Use {frame_count:,} frames", cost)
+    if visual.layout.frames and _loses_small_text(visual) and visual.layout.visual_tokens < visual.released_tokens:
+        cost = plural(visual.released_tokens, "token")
+        return _render_button('data-pick="budget 0" value="released"', "Use full detail", cost)
+    return ""
 
 
 def _loses_small_text(visual: Visual) -> bool:
@@ -83,8 +97,9 @@ def _suggest_larger_budget(layout_settings: LayoutSettings, visual: Visual, pict
         return ""
     if compute_scale(larger_visual) <= compute_scale(visual) * _MIN_SCALE_GAIN:
         return ""
-    attributes = f'data-pick="budget {column}" value="{budget}"'
-    return _render_button(attributes, f"Budget {budget:,}", describe_cost(larger_visual))
+    is_full_detail = larger_visual.tokens == visual.released_tokens
+    value, label = ("released", "Use full detail") if is_full_detail else (budget, f"Use a budget of {budget:,}")
+    return _render_button(f'data-pick="budget {column}" value="{value}"', label, describe_cost(larger_visual))
 
 
 def _render_button(attributes: str, label: str, cost: str) -> str:

@@ -30,7 +30,7 @@ from vlmdemo.ui.server.urls import (
     make_thumbnail_url,
     make_video_url,
 )
-from vlmdemo.views.detail import compute_unseen_share, format_cost, format_scale, list_detail_warnings
+from vlmdemo.views.detail import compute_unseen_share, format_cost, format_scale, list_detail_warnings, list_losses
 from vlmdemo.views.scene import Layer, SceneSources, ViewerOptions, build_scene
 from vlmdemo.views.tile_layers import build_received_layer, build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
@@ -150,7 +150,9 @@ def _preview_region(layout_settings: LayoutSettings, media: Media, query: Query)
     added_tokens = sum(other.tokens for other in others) - tokens_before
     if added_tokens > 0:
         costs.append(f"and {added_tokens:,} more for the other inputs")
-    return {"scene": build_scene(visual, build_tile_layers(visual.layout)), "cost": ", ".join(costs)}
+    crop_url = make_crop_url_template(layout_settings.checkpoint, visual)
+    layers = [build_received_layer(visual.layout, crop_url), *build_tile_layers(visual.layout)]
+    return {"scene": build_scene(visual, layers), "cost": ", ".join(costs)}
 
 
 def describe_cost(visual: Visual, noun: str = "token") -> str:
@@ -183,12 +185,13 @@ def render_with_global_view(checkpoint: Checkpoint, visual: Visual, html: str) -
                 url = make_thumbnail_url(visual.media, SQUARE_SIDE)
             else:
                 url = make_crop_url_template(checkpoint, visual).format(number - 1)
-            figures.append(f'<figure><img src="{url}" alt=""><figcaption>{number}: global view</figcaption></figure>')
+            image = f'<img loading="lazy" src="{url}" alt="">'
+            figures.append(f"<figure>{image}<figcaption>{number}: global view</figcaption></figure>")
     return f'<div class="beside"><div>{html}</div>{"".join(figures)}</div>'
 
 
 def render_crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
-    """Return an input's crops as the model gets them. They are folded away, so none is made until someone looks."""
+    """Return an input's crops as the model gets them. Put them in a fold, and none is made until someone looks."""
     layout = visual.layout
     if not layout.crops:
         return ""
@@ -205,10 +208,10 @@ def render_crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
     if len(captions) > _MAX_GALLERY_CROPS:
         count = f"the first {_MAX_GALLERY_CROPS} of {len(captions):,}"
     subject = "Frames" if layout.frames else "Crops"
-    summary = f"{subject} as the model gets them ({count})"
+    heading = f"{subject} as the model gets them ({count})"
     if not layout.has_known_crops:
-        summary = f"Frames as they are sent ({count})" if layout.frames else "The picture as it is sent"
-    return f'<details><summary>{summary}</summary><div class="gallery">{"".join(links)}</div></details>'
+        heading = f"Frames as they are sent ({count})" if layout.frames else "The picture as it is sent"
+    return f'<h4>{heading}</h4><div class="gallery">{"".join(links)}</div>'
 
 
 def _list_crop_captions(layout: Layout) -> list[str]:
@@ -218,15 +221,39 @@ def _list_crop_captions(layout: Layout) -> list[str]:
     return [f"{number}: global view" if crop.overview else str(number) for number, crop in enumerate(layout.crops, 1)]
 
 
-def render_remarks(visual: Visual, suggestions: str = "") -> str:
-    """Return the list under a viewer: warnings of lost detail, the HTML of `suggestions`, and the layout's notes."""
-    items = [f'<li class="warn">{warning.text}</li>' for warning in list_detail_warnings(visual)]
-    if suggestions:
-        items.append(f'<li class="cures">{suggestions}</li>')
-    items += [f"<li>{escape(_format_note(note))}</li>" for note in visual.notes]
-    return f'<ul class="notes">{"".join(items)}</ul>'
+def render_remarks(visual: Visual, buttons: str = "") -> str:
+    """Return an input's gravest warning beside the HTML of `buttons`, over a fold with any other notes."""
+    return render_warning(visual, buttons) + render_details(visual)
+
+
+def render_warning(visual: Visual, buttons: str = "") -> str:
+    """Return the one warning that matters most about an input, beside the HTML of the buttons that deal with it."""
+    warning = _find_gravest_warning(visual)
+    items = f'<li class="warn">{escape(_format_note(warning))}</li>' if warning else ""
+    if buttons:
+        items += f'<li class="cures">{buttons}</li>'
+    return f'<ul class="notes gravest">{items}</ul>'
+
+
+def render_details(visual: Visual, more_html: str = "") -> str:
+    """Return a fold with the notes that `render_warning` leaves out and `more_html`, or "" if there is neither."""
+    shown_warning = _find_gravest_warning(visual)
+    notes = [note for note in (*list_detail_warnings(visual), *visual.notes) if note != shown_warning]
+    if not (notes or more_html):
+        return ""
+    summary = plural(len(notes), "note")
+    if more_html:
+        summary = f"Details and {summary}" if notes else "Details"
+    items = "".join(f"<li>{escape(_format_note(note))}</li>" for note in notes)
+    return f'<details class="details"><summary>{summary}</summary><ul class="notes">{items}</ul>{more_html}</details>'
+
+
+def _find_gravest_warning(visual: Visual) -> Note | None:
+    """Return the gravest loss of detail or, failing that, a setting that could not be met."""
+    unmet_settings = [note for note in visual.notes if note.kind == "settings"]
+    return next(iter([*list_losses(visual), *unmet_settings]), None)
 
 
 def _format_note(note: Note) -> str:
     """Return a note's text in the page's terms. Commands and saved files keep the name that `--budget` uses."""
-    return note.text.replace(RELEASED_BUDGET_PHRASE, "the model’s default")
+    return note.text.replace(RELEASED_BUDGET_PHRASE, "full detail")

@@ -1,0 +1,48 @@
+"""Labels are painted only where they cover no print."""
+
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw
+
+from tests.support import picture_of
+from vlmdemo.families.marks import Mark
+from vlmdemo.families.plan import plan_without_tokens
+from vlmdemo.views.mark_layers import build_mark_layers
+from vlmdemo.views.painting import paint_scene
+from vlmdemo.views.scene import PALETTE, build_scene
+
+SIZE = (600, 400)
+PRINT_BOX = (0, 100, 600, 196)  # It ends just above the mark, where a label would go first.
+
+
+def make_page_scene(print_box=PRINT_BOX):
+    """Return a scene with one labelled box, and its page, on which thin strokes stand for print."""
+    image = Image.new("RGB", SIZE, "white")
+    left, top, right, bottom = print_box
+    for x in range(left, right, 6):
+        ImageDraw.Draw(image).line((x, top, x, bottom), fill="black")
+    marks = [Mark("box", ((200, 200), (400, 260)), "total", 0)]
+    return build_scene(plan_without_tokens(picture_of(SIZE)), build_mark_layers(marks, 0)), image
+
+
+def find_coloured_rows(scene, image):
+    pixels = np.asarray(paint_scene(scene, image, SIZE[0]))
+    rows = np.flatnonzero((pixels == ImageColor.getrgb(PALETTE[0])).all(axis=2).any(axis=1))
+    return rows.min(), rows.max()
+
+
+def test_a_label_goes_above_its_box_on_blank_paper():
+    top, bottom = find_coloured_rows(*make_page_scene(print_box=(0, 0, 0, 0)))
+    assert top < 190
+    assert bottom < 265
+
+
+def test_a_label_moves_away_from_print():
+    top, bottom = find_coloured_rows(*make_page_scene())
+    assert top > PRINT_BOX[3]
+    assert bottom > 270
+
+
+def test_a_label_is_left_out_where_all_is_print():
+    top, bottom = find_coloured_rows(*make_page_scene(print_box=(0, 0, *SIZE)))
+    assert top > 195
+    assert bottom < 265

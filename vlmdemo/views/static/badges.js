@@ -1,0 +1,98 @@
+/* exported Badges */
+// Draws the labels of shapes where they cover no print. badges.py does the same for Pillow, and explains the numbers.
+const Badges = (() => {
+  const LONGEST_LABEL = 40;
+  const WORKING_SIDE = 1024;
+  const PAPER_TOLERANCE = 12;
+  const PRINT_CONTRAST_ON_PAPER = 28;
+  const PRINT_CONTRAST_IN_PHOTO = 110;
+  const greyCopies = new WeakMap();
+
+  function makeGreyCopy(picture) {
+    const sides = [picture.naturalWidth ?? picture.width, picture.naturalHeight ?? picture.height];
+    const scale = Math.min(1, WORKING_SIDE / Math.max(...sides));
+    const [width, height] = sides.map((side) => Math.max(1, Math.round(side * scale)));
+    const pen = Object.assign(document.createElement("canvas"), { width, height }).getContext("2d", { willReadFrequently: true });
+    Object.assign(pen, { fillStyle: "#ffffff", imageSmoothingQuality: "high" }).fillRect(0, 0, width, height);
+    pen.drawImage(picture, 0, 0, width, height);
+    const { data } = pen.getImageData(0, 0, width, height);
+    const levels = new Uint8Array(width * height);
+    const counts = new Array(256).fill(0);
+    for (let at = 0; at < levels.length; at++) {
+      levels[at] = 0.299 * data[4 * at] + 0.587 * data[4 * at + 1] + 0.114 * data[4 * at + 2];
+      counts[levels[at]]++;
+    }
+    const commonest = counts.indexOf(Math.max(...counts));
+    const paperCount = counts.reduce((sum, count, level) => sum + (Math.abs(level - commonest) <= PAPER_TOLERANCE ? count : 0), 0);
+    return { width, height, levels, printContrast: paperCount > levels.length / 2 ? PRINT_CONTRAST_ON_PAPER : PRINT_CONTRAST_IN_PHOTO };
+  }
+
+  // `box` and `pictureBox` are on the canvas. A playing video is not read, since its labels would jump about.
+  function coversPrint(box, picture, pictureBox) {
+    if (!picture || picture instanceof HTMLVideoElement) return false;
+    if (!greyCopies.has(picture)) greyCopies.set(picture, makeGreyCopy(picture));
+    const { width, height, levels, printContrast } = greyCopies.get(picture);
+    const [left, top, right, bottom] = box.map((at, side) => {
+      const axis = side % 2;
+      const share = (at - pictureBox[axis]) / (pictureBox[axis + 2] - pictureBox[axis]);
+      return (side < 2 ? Math.floor : Math.ceil)(Math.max(0, Math.min(share, 1)) * (axis ? height : width));
+    });
+    let [darkest, lightest] = [255, 0];
+    for (let row = top; row < bottom; row++) {
+      for (const level of levels.subarray(row * width + left, row * width + right)) {
+        darkest = Math.min(darkest, level);
+        lightest = Math.max(lightest, level);
+      }
+      if (lightest - darkest > printContrast) return true;
+    }
+    return false;
+  }
+
+  // Return the boxes in which a badge of this size may lie, the best first.
+  function listPlaces({ box: [left, top, right, bottom], side }, width, height) {
+    const [centreX, centreY] = [(left + right - width) / 2, (top + bottom - height) / 2];
+    const inside = [[left, top], [right - width, top], [left, bottom - height], [right - width, bottom - height]];
+    const corners = {
+      inside,
+      outside: [[left, top - height], [right - width, top - height], [left, bottom], [right - width, bottom], [right, top], [left - width, top], ...inside],
+      beside: [[right, centreY], [left - width, centreY], [centreX, top - height], [centreX, bottom]],
+    }[side];
+    return corners.map(([x, y]) => [x, y, x + width, y + height]);
+  }
+
+  function moveInto(box, room) {
+    const step = [0, 1].map((axis) => Math.max(room[axis] - box[axis], Math.min(0, room[axis + 2] - box[axis + 2])));
+    return box.map((at, side) => at + step[side % 2]);
+  }
+
+  const overlap = (one, other) => [0, 1].every((axis) => one[axis] < other[axis + 2] && other[axis] < one[axis + 2]);
+
+  // Each label has a `text`, a `colour`, its shape's `box`, and the `side` of that on which it goes. One that finds no
+  // free place is left out, unless it `isWanted` because the user points at it.
+  function draw(pen, labels, { picture, pictureBox, room, fontSize }) {
+    Object.assign(pen, { font: `600 ${fontSize}px system-ui, sans-serif`, textBaseline: "middle" });
+    const taken = [];
+    const covered = [];
+    const paint = (text, colour, [left, top, right, bottom]) => {
+      Object.assign(pen, { fillStyle: colour }).fillRect(left, top, right - left, bottom - top);
+      Object.assign(pen, { fillStyle: "#000000" }).fillText(text, left + fontSize * 0.35, top + (bottom - top) * 0.54);
+    };
+    for (const label of labels) {
+      const letters = [...label.text];
+      const text = letters.length > LONGEST_LABEL ? letters.slice(0, LONGEST_LABEL - 1).join("") + "…" : label.text;
+      const places = listPlaces(label, pen.measureText(text).width + fontSize * 0.7, fontSize * 1.35)
+        .map((place) => moveInto(place, room))
+        .filter((place) => label.side !== "beside" || !overlap(place, label.box.map((at, side) => at + (side < 2 ? 1 : -1))));
+      const free = places.find((place) => !taken.some((other) => overlap(place, other)) && !coversPrint(place, picture, pictureBox));
+      if (free) {
+        taken.push(free);
+        paint(text, label.colour, free);
+      } else if (label.isWanted && places.length) {
+        covered.push([text, label.colour, places[0]]);
+      }
+    }
+    for (const badge of covered) paint(...badge);
+  }
+
+  return { draw };
+})();
