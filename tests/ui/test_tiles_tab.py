@@ -160,7 +160,7 @@ def test_a_region_is_suggested_at_the_size_that_a_centre_crop_keeps(settings_onl
 
 
 def test_a_prompt_is_promised_only_for_a_model_that_the_visitor_may_run():
-    checkpoint = replace(resolve(QWEN), folder=None)
+    checkpoint = replace(resolve(QWEN), has_tokenizer=False)
     for can_run in (True, False):
         models = [LineupModel(lambda: checkpoint, "", "", can_run)]
         html = render_lineup(models, "", open_media(CAT)[0], "released", "cpu", "What?")

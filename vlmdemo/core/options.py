@@ -34,16 +34,16 @@ _MAX_BUDGET_DIGITS = 9
 def format_budget(budget: Budget | None) -> str:
     """Return a budget in the words that the page uses. None is how an answer reports "released"."""
     if budget is None or budget == "released":
-        return "model’s default"
+        return "full detail"
     return str(budget)
 
 
 def parse_budget(value: object) -> Budget:
     """Return the budget that a person typed. The words of `format_budget` are accepted too."""
     text = str(value).strip().lower()
-    if text == "auto":
+    if text in ("auto", "fast"):
         return "auto"
-    if text.replace("’", "'") in ("released", "default", "model's default"):
+    if text.replace("’", "'") in ("released", "default", "model's default", "full detail"):
         return "released"
     digits = text.replace(",", "")
     if digits.isdecimal() and len(digits) <= _MAX_BUDGET_DIGITS and int(digits) > 0:
