@@ -73,7 +73,7 @@ def test_a_blind_round_gives_nothing_away_until_the_vote(tab):
         r"(?i)qwen|molmo|alibaba|float32|4.?bit|budget|tokens/s|crop|coords|bbox|strong|Hm\b|Loading |\"box", sent
     )
     with pytest.raises(UserError, match="blind round"):
-        tab.write_saved_file(item, None)
+        tab.check_exportable(item)
     with pytest.warns(match="blind round"):
         pick(tab, item, "budget 0", "64")
 

@@ -44,6 +44,7 @@ from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
 
 if TYPE_CHECKING:
+    from vlmdemo.api.web_page.destination import WebPageFile
     from vlmdemo.engine.engine import Engine
 
 File = str | os.PathLike[str] | Image.Image
@@ -133,6 +134,7 @@ class Chat:
         self._conversation.client = str(id(self))  # Each chat gets its own fair share of the device.
         # The reference is weak, so that a stream is closed as soon as its caller drops it.
         self._latest_stream: weakref.ref[Generator[str, None, None]] | None = None
+        self._web_pages: dict[Path, WebPageFile] = {}  # Those that this chat has written, and so may write again.
 
     @property
     def answers(self) -> list[dict[str, Any]]:
@@ -151,6 +153,9 @@ class Chat:
         span: Coordinates = None,
         trim: bool | None = None,
         closer: bool | None = None,
+        html: str | os.PathLike[str] | None = None,
+        title: str = "",
+        note: str = "",
     ) -> dict[str, Any]:
         """Return the answer, with its `text`, its `marks`, and its token counts and timings.
 
@@ -160,10 +165,16 @@ class Chat:
 
         The task "markdown" converts each page alone, and the answer has the whole document as `markdown`.
         The task "when" searches a clip, and the answer has `moments`, a list of `[start, end]` in seconds.
+
+        `html` names a new file, to which the chat so far is written as a web page with this `title` and `note`.
+        A later question of the same chat may name that file again.
         """
+        web_page = _prepare_web_page(html, title, note, self._web_pages)
         pieces = self.stream(prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer)
         for _ in pieces:
             pass
+        if web_page:
+            web_page.write_conversation(self._conversation)
         return make_message_line(self._conversation, len(self._conversation) - 1)
 
     def stream(
@@ -276,10 +287,14 @@ def side_by_side(
     fields: Fields = "",
     box_format: str | None = None,
     frames: int | None = None,
+    html: str | os.PathLike[str] | None = None,
+    title: str = "",
+    note: str = "",
 ) -> list[dict[str, Any]]:
     """Put one question to several models, and return their answers. One that fails has `error`.
 
-    Each of `columns` is a model with its own settings, written `ID,4bit,budget=N`.
+    Each of `columns` is a model with its own settings, written `ID,4bit,budget=N`. `html` names a new file, to which
+    the comparison is written as a web page with this `title` and `note`.
     """
     options = calls.build_options(locals())
     if isinstance(columns, str) or not columns:
@@ -288,9 +303,12 @@ def side_by_side(
     conversation.client = str(id(conversation))  # Each call gets its own fair share of the device.
     paths = [_make_path(file) for file in files]
     question = calls.build_question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
+    web_page = _prepare_web_page(html, title, note, earlier={})
     latest_lines: list[dict[str, Any]] = []
     for lines in calls.stream_answers(_get_engine(), conversation, question):
         latest_lines = lines
+    if web_page:
+        web_page.write_conversation(conversation)
     return latest_lines
 
 
@@ -351,6 +369,28 @@ def batch(
         for _ in events:
             pass
     return make_batch_result(batch_run)
+
+
+def _prepare_web_page(
+    html: str | os.PathLike[str] | None, title: str, note: str, earlier: dict[Path, "WebPageFile"]
+) -> "WebPageFile | None":
+    """Check the arguments for a web page, and return its file. That is added to `earlier`, unless it is there."""
+    if not (isinstance(html, str | os.PathLike | None) and isinstance(title, str) and isinstance(note, str)):
+        raise UserError("html must be a path, and title and note must be texts.")
+    if html is None:
+        if title or note:
+            raise UserError("title and note go with html.")
+        return None
+
+    from vlmdemo.api.web_page.destination import WebPageFile
+
+    path = Path(html).expanduser().absolute()
+    if path in earlier:
+        earlier[path].check()
+        earlier[path].change_foreword(title, note)
+    else:
+        earlier[path] = WebPageFile(path, title, note)
+    return earlier[path]
 
 
 def _run_once(create: Callable[[], T]) -> Callable[[], T]:

@@ -1,4 +1,7 @@
-"""A chat or a comparison as one file: a ZIP of `conversation.json` and of the attachments, byte for byte."""
+"""A chat or a comparison as one file: a ZIP of `conversation.json` and of the attachments, byte for byte.
+
+The archive's comment is the conversation's title, if it has one.
+"""
 
 import shutil
 import zipfile
@@ -21,11 +24,12 @@ _MAX_COMPRESSION_RATIO = 200  # No real conversation unpacks to more than this m
 _BYTES_PER_MB = 1e6
 
 
-def write(conversation: Conversation, file: IO[bytes]) -> None:
+def write(conversation: Conversation, file: IO[bytes], title: str = "") -> None:
     """Write a conversation and its attachments to an open file. It holds what `copy_without_undo` keeps."""
     conversation = conversation.copy_without_undo()
     media_by_digest = {media.digest: media for media in conversation.media}
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+        archive.comment = title.encode(errors="replace")
         archive.writestr(_JSON_NAME, to_json(conversation), zipfile.ZIP_DEFLATED)
         for digest, media in media_by_digest.items():
             if not media.path.exists():
@@ -51,6 +55,12 @@ def read(path: Path, folder: Path, settings: Settings, find_checkpoint: FindChec
     except Exception as error:
         cause = _describe_damage(error)
         raise UserError(f"{path.name} is not a saved conversation, or is damaged ({cause}). Save it again.") from error
+
+
+def read_title(path: Path) -> str:
+    """Return the title in a file that `read` has accepted. It is empty if the file was saved without one."""
+    with zipfile.ZipFile(path) as archive:
+        return archive.comment.decode(errors="replace")
 
 
 def _check_unpacked_size(archive: zipfile.ZipFile, path: Path, settings: Settings) -> None:

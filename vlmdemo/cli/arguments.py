@@ -173,6 +173,9 @@ def _add_ask(commands: "_Commands") -> None:
     ask.add_argument("--attention", action="append", default=[], metavar="WORD", help="with --out, draw its attention")
     ask.add_argument("--code", choices=("transformers", "openai"), help="print a script that gives the answer")
     ask.add_argument("--code-file", type=Path, metavar="FILE", help="with --code, write the script to this new file")
+    ask.add_argument("--html", type=Path, metavar="FILE", help="also write a web page to send, to this new file")
+    ask.add_argument("--title", default="", metavar="TEXT", help="with --html: its title (default: the first question)")
+    ask.add_argument("--note", default="", metavar="TEXT", help="with --html: a note under its title")
     ask.add_argument("--repeat", type=Path, metavar="SAVED", help="answer a saved conversation's question again")
     ask.add_argument("--turn", type=int, metavar="N", help="with --repeat: which question, from 1 (default: the last)")
     ask.add_argument("--column", type=int, metavar="N", help="with --repeat: which column, from 1 (default: each)")
@@ -293,6 +296,7 @@ def _read_schema(file: str) -> str:
 def _check_ask(arguments: argparse.Namespace) -> None:
     """Raise a UserError if the arguments of `ask` contradict each other, or lack something that they need."""
     _check_code_file(arguments)
+    _check_html(arguments)
     needs_file = bool(arguments.region or arguments.trim or arguments.closer)
     if arguments.repeat:
         has_other_flags = any([arguments.then, arguments.models, arguments.task, arguments.fields, needs_file])
@@ -347,6 +351,17 @@ def _check_code_file(arguments: argparse.Namespace) -> None:
         raise UserError("--code-file holds one script. Name one model.")
     if os.path.lexists(arguments.code_file):
         raise UserError(f"{arguments.code_file} exists already. Give --code-file a new name, or delete that file.")
+
+
+def _check_html(arguments: argparse.Namespace) -> None:
+    if not arguments.html:
+        if arguments.title or arguments.note:
+            raise UserError("--title and --note go with --html.")
+        return
+    html = arguments.html.expanduser().resolve()
+    for flag, other in (("--code-file", arguments.code_file), ("--out", arguments.out)):
+        if other and other.resolve().is_relative_to(html):
+            raise UserError(f"--html and {flag} both name {arguments.html}. Give each a place of its own.")
 
 
 def _is_file_name(prompt: str) -> bool:

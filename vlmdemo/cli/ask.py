@@ -7,13 +7,15 @@ picture, which are its *closer looks*, and the surest answer is kept.
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing, redirect_stdout
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmdemo.api.lines import make_answer_line, make_conversion_line, make_progress_line
+from vlmdemo.api.web_page.destination import WebPageFile
+from vlmdemo.api.web_page.page import ModelThread
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
@@ -63,6 +65,8 @@ class _AskCommand:
         self._settings = settings
         self.output = Output(arguments.json)
         self.scripts = ScriptExporter(arguments, self.output)
+        self._web_page = WebPageFile(arguments.html, arguments.title, arguments.note) if arguments.html else None
+        self._threads: list[ModelThread] = []  # All that was asked, for the web page.
 
     def run(self) -> None:
         if self._arguments.repeat:
@@ -72,11 +76,31 @@ class _AskCommand:
         if self.output.failed:
             return  # An answer about some of the files would pass for one about all of them.
         engine = _start_engine(self._settings)
-        for model in self._settings.models or [engine.default_model]:
-            try:
-                self._converse(engine, model, media)
-            except UserError as error:
-                self.output.failure(error, model=model)
+        with self._write_web_page_at_end():
+            for model in self._settings.models or [engine.default_model]:
+                try:
+                    self._converse(engine, model, media)
+                except UserError as error:
+                    self.output.failure(error, model=model)
+
+    @contextmanager
+    def _write_web_page_at_end(self) -> Iterator[None]:
+        """Write --html when the block ends. After Ctrl-C, it has the answers so far."""
+        try:
+            yield
+        finally:
+            if self._web_page:
+                self._write_web_page(self._web_page)
+
+    def _write_web_page(self, web_page: WebPageFile) -> None:
+        if not any(exchange.has_content for thread in self._threads for exchange in thread.exchanges):
+            self.output.note("No web page was written, since there is no answer.")
+            return
+        try:
+            web_page.write(self._threads)
+            self.output.note(f"The web page is {self._arguments.html}.")
+        except UserError as error:
+            self.output.failure(error)
 
     def _check_and_open_inputs(self) -> list[Media]:
         """Return the files' pictures, pages and clips. Whatever is wrong with the inputs is reported as a failure."""
@@ -113,6 +137,7 @@ class _AskCommand:
         arguments = self._arguments
         conversation = Conversation([Column(model, self._settings.four_bit)], arguments.options)
         (thread,) = conversation.threads  # A thread is the list of one column's exchanges.
+        self._threads.append(ModelThread(model, thread))
         questions = [Turn.from_user(arguments.prompt, tuple(media), arguments.task)]
         questions += [Turn.from_user(prompt) for prompt in arguments.then]
         for question in questions:
@@ -161,7 +186,7 @@ class _AskCommand:
         """Ask a turn of a saved conversation again: by default its last, in every column."""
         column_number = self._arguments.column
         turn_number = self._arguments.turn
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, self._write_web_page_at_end():
             conversation = saved.read(
                 self._arguments.repeat, Path(folder), self._settings, find_checkpoint=resolve_if_known
             )
@@ -194,6 +219,7 @@ class _AskCommand:
         engine = _start_engine(replace(self._settings, four_bit_method=four_bit_method))
         # The resolved request has the budget, sampling and seed that the saved answer really used.
         exchange = Exchange(earlier.question, request=earlier.resolved_request)
+        self._threads.append(ModelThread(request.model, [exchange]))
         with closing(exchange.run(_answer_again(earlier, engine))) as events:
             if earlier.question.is_search:
                 self._search(exchange, earlier.resolved_request, events, engine)

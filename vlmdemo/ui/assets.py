@@ -32,6 +32,8 @@ PAGE_STYLES = (
     "parts/camera/camera.css",
     "compare/comparison.css",
     "parts/history/history.css",
+    "parts/keep/export.css",
+    "navigation/notice.css",
     "static/page.css",
     "parts/reply/reply.css",
     "parts/selector/selector.css",

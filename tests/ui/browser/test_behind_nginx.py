@@ -47,7 +47,8 @@ def test_uploads_pictures_streams_and_downloads_all_stay_under_the_path(visit, u
     me.wait()
     expect(me.part("facts")).to_contain_text("stopped by you")
     with me.page.expect_download() as download:
-        me.page.get_by_role("link", name="Save").click()
+        me.page.locator("[data-export]:visible").click()
+        me.page.get_by_role("button", name="Web page").click()
     assert download.value.failure() is None
     assert failed == []
     me.page.locator("#selector .current").click()

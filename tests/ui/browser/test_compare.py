@@ -47,7 +47,7 @@ def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, t
     )
 
     other = visit(url, 360, 740)
-    other.open_saved(me.downloaded(comparing.view.get_by_role("link", name="Save"), tmp_path))
+    other.open_saved(me.export(tmp_path))
     expect(other.page.get_by_label("Budget of column 1")).to_have_value("64")
     again = Comparing(other)
     expect(again.view.locator(".overlay")).to_contain_text("agree 67%")
@@ -66,7 +66,7 @@ def test_a_chat_is_saved_and_opened_with_its_settings(visit, url, script, tiny_m
     other = visit(url)
     other.open_saved(COFFEE)
     expect(other.page.locator(".toast-wrap")).to_contain_text("coffee.png is not a saved conversation")
-    other.open_saved(me.downloaded(me.page.get_by_role("link", name="Save"), tmp_path))
+    other.open_saved(me.export(tmp_path))
     expect(other.part("answer")).to_have_text(answer)
     expect(other.part("viewers").locator("vlm-viewer")).to_have_attribute("aria-busy", "false")
     expect(other.tiles).to_contain_text("molmo2 on a budget of 500")

@@ -1,4 +1,4 @@
-"""Every control belongs to its conversation: it is set, and must outlast a change of tab, a reload, Save and Open."""
+"""Every control belongs to its conversation: it is set, and must outlast a change of tab, a reload and Export."""
 
 import pytest
 from playwright.sync_api import expect
@@ -105,7 +105,7 @@ def test_chat(visit, url, script, tiny_model, tmp_path):
     fill(me, OPTIONS | {"Fields": "a, b"})
     switch_on(me)
     stored = settle(me)
-    saved = me.downloaded(me.page.get_by_role("link", name="Save"), tmp_path)
+    saved = me.export(tmp_path)
     me.attach(PDF)
     fill(me, {"Pages": "2"})
     me.press("Point")
@@ -117,7 +117,7 @@ def test_chat(visit, url, script, tiny_model, tmp_path):
 
     other = visit(me.page.url)
     other.page.get_by_text("Answer settings").click()
-    other.open_saved(me.downloaded(me.page.get_by_role("link", name="Save"), saved.parent))
+    other.open_saved(me.export(saved.parent))
     expect_controls(other, stored)
 
 
@@ -139,7 +139,7 @@ def test_compare(visit, url, script, tiny_model, tmp_path):
     assert_they_last(me, "Compare", wanted, "Settings for all columns")
 
     other = visit(url)
-    other.open_saved(me.downloaded(comparing.view.get_by_role("link", name="Save"), tmp_path))
+    other.open_saved(me.export(tmp_path))
     other.page.get_by_text("Settings for all columns").click()
     expect_controls(other, stored)
 

@@ -346,7 +346,7 @@ def test_the_printed_address_opens_the_history_and_the_bare_one_does_not(me, vis
     me.ask("The owner's quokka")
     assert "token" not in me.page.url
     stranger = visit(me.page.url, stranger=True)
-    expect(stranger.warnings).to_contain_text("not in your history")
+    expect(stranger.notice).to_contain_text("not in your history")
     stranger.ask("A stranger's quokka")
     expect(stranger.search("quokka")).to_have_text([re.compile("A stranger's")])
     expect(me.search("quokka")).to_have_text([re.compile("The owner's")])

@@ -87,7 +87,7 @@ def test_entries_are_searched_renamed_opened_and_deleted(visit, url, script):
     me.press("Delete for good?")
     expect(me.entries).to_have_count(0)
     expect(me.exchanges).to_have_count(0)
-    expect(visit(bookmark).warnings).to_contain_text("not in your history")
+    expect(visit(bookmark).notice).to_contain_text("not in your history")
 
 
 def test_a_second_window_changes_nothing_by_looking_and_undoes_nothing_unseen(visit, url, script):
@@ -178,7 +178,7 @@ def test_all_of_it_survives_a_kill_and_delete_leaves_nothing(visit, own_server, 
         assert not re.search(b"quokka|noise|chelsea", b"".join(path.read_bytes() for path in files))
 
 
-def test_the_next_login_in_the_same_tab_gets_nothing_of_the_last(visit, own_server, script):
+def test_the_next_login_in_the_same_tab_gets_nothing_of_the_last(visit, own_server, script, tmp_path):
     script.write_text("A quokka.")
     with own_server(VLMDEMO_LOGIN="first:one,second:two") as url:
         me, fetched = visit(url, login=FIRST), set()
@@ -189,7 +189,7 @@ def test_the_next_login_in_the_same_tab_gets_nothing_of_the_last(visit, own_serv
         me.open_tab("Chat")
         me.attach(CAT)
         me.ask("Secret question")
-        fetched.add(me.page.get_by_role("link", name="Save").evaluate("link => link.href"))
+        me.export(tmp_path)  # which adds its URL to those fetched
         me.attach(COFFEE)
         me.box.fill("Secret draft")
         bookmark, theirs = me.page.url, sorted(fetched)
@@ -209,7 +209,7 @@ def test_the_next_login_in_the_same_tab_gets_nothing_of_the_last(visit, own_serv
             expect(me.page.get_by_label("Remove file")).to_have_count(0)
             go()
             me.loaded()
-        expect(me.warnings).to_contain_text("not in your history")
+        expect(me.notice).to_contain_text("not in your history")
         me.ask("Mine")
         expect(me.search("")).to_have_text([re.compile("Mine")])
         expect(me.page.locator("#history")).to_contain_text("for your login alone")
@@ -229,6 +229,6 @@ def test_in_public_each_browser_has_its_own_history_in_memory(visit, own_server,
         expect(me.search("")).to_have_count(1)
         expect(me.page.locator("#history")).to_contain_text("in the server's memory only")
         other = visit(bookmark)
-        expect(other.warnings).to_contain_text("not in your history")
+        expect(other.notice).to_contain_text("not in your history")
         assert other.exchanges.count() == 0
         assert (tmp_path / "data").exists() is False

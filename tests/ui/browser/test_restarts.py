@@ -77,7 +77,7 @@ def test_a_draft_outlasts_its_time_in_the_servers_memory(visit, start, fake_serv
         eventually(lambda: not list((tmp_path / "uploads").rglob(CAT.name)))
         me.page.context.set_offline(False)
         me.page.wait_for_timeout(2000)
-        assert zipfile.is_zipfile(me.downloaded(me.page.get_by_role("link", name="Save"), tmp_path))
+        assert zipfile.is_zipfile(me.export(tmp_path))
         me.box.press_sequentially("And this?")
         send_what_is_there(me, 2)
         assert count_pictures(fake_server.bodies[-1]) == 1

@@ -23,6 +23,7 @@ class Visitor:
         self.box, self.tiles = page.locator("#message textarea"), page.locator("#tiles")
         self.exchanges = page.locator("#transcript .exchanges > li")
         self.entries, self.warnings = page.locator("#history .entries > li"), page.locator(".toast-body")
+        self.notice = page.locator("#notice")
         self.log_in(*login) if login else self.loaded()
 
     def loaded(self):
@@ -44,9 +45,18 @@ class Visitor:
         download.value.save_as(path := folder / download.value.suggested_filename)
         return path
 
+    def export(self, folder, kind="File that reopens here"):
+        self.page.locator("[data-export]:visible").click()
+        return self.downloaded(self.page.get_by_role("dialog", name="Export").get_by_role("button", name=kind), folder)
+
     def open_saved(self, path):
+        """Only an empty conversation offers this. Otherwise the file is given as one that is dropped would be."""
+        button = self.page.locator("[data-open]:visible")
+        if not button.count():
+            self.page.locator("#opener input[type=file]").set_input_files(path)
+            return
         with self.page.expect_file_chooser() as chooser:
-            self.page.locator("[data-open]:visible").first.click()
+            button.first.click()
         chooser.value.set_files(path)
 
     def record_updates(self):

@@ -24,6 +24,7 @@ from pydantic import BaseModel, Field
 
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.draft import Draft
+from vlmdemo.families.request import TASKS, Turn
 
 ItemKind = Literal["chat", "comparison", "batch"]
 
@@ -167,9 +168,7 @@ class Item:
         if self.name:
             return self.name
         if len(self.conversation):
-            question = self.conversation.get_exchange(0).question
-            text = f"{question.task or ''} {question.text}"
-            return _make_title(text, [media.path.name for media in question.media])
+            return make_question_title(self.conversation.get_exchange(0).question)
         drafts = self.unsent_drafts
         if drafts:
             file_names = [attachment.name for attachment in drafts[0].attachments]
@@ -251,6 +250,13 @@ class Item:
         self.updated = stored.updated
         self.stamp = stored.stamp
         self._changes.clear()
+
+
+def make_question_title(question: Turn) -> str:
+    """Return the title of a conversation that begins with this question."""
+    task = TASKS.get(question.task or "", "")
+    text = ": ".join(part for part in (task, question.text.strip()) if part)
+    return _make_title(text, [media.path.name for media in question.media])
 
 
 def _make_title(text: str, file_names: list[str]) -> str:

@@ -1,7 +1,7 @@
 """The Compare tab: a conversation of several columns, with the column editor, blind rounds and the leaderboard."""
 
 from html import escape
-from typing import IO, Any
+from typing import Any
 
 import gradio as gr
 
@@ -103,10 +103,10 @@ class CompareTab(ConversationTab):
             round_state.secret = is_blind
             round_state.result = ""
 
-    def write_saved_file(self, item: Item, file: IO[bytes]) -> None:
+    def check_exportable(self, item: Item) -> None:
         if is_secret(item):
-            raise UserError("A blind round can be saved once it is revealed.")
-        super().write_saved_file(item, file)
+            raise UserError("A blind round can be exported once it is revealed.")
+        super().check_exportable(item)
 
     # The message being written.
 

@@ -27,11 +27,17 @@ from vlmdemo.ui.parts.tabs.item_tab import ItemTab
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import MACHINE_OWNER, Visitor
-from vlmdemo.ui.widgets import InputValues, Updates, add_listener, create_hidden_field, warn
+from vlmdemo.ui.widgets import InputValues, Updates, add_listener, create_hidden_field, create_widget, warn
 
 _MIN_BROWSER_SECRET_LENGTH = 32  # characters
 _NEW_BROWSER_SECRET_BYTES = 32
 _MAX_NAME_LENGTH = 200
+# It is the same whether or not the item exists, so that it tells a stranger nothing.
+_PRIVATE_ADDRESS_NOTICE = (
+    "That address is private: it opens only for the person who made it, and is not in your history. "
+    "If someone sent it to you, ask them to press Export under the chat or comparison and send you the web page. "
+    "For a batch, ask for its report. If it was your own, it was deleted or has expired."
+)
 
 
 class _Place(TypedDict):
@@ -68,6 +74,7 @@ class Navigation:
         self._tabs = {tab.kind: tab for tab in tabs}
         self._tiles = tiles
         self._place_field = create_hidden_field()
+        self._notice = create_widget(Path(__file__).with_name("notice.html"), {})
         # This button is out of sight. The page's own Open buttons, and a dropped file, use its file input.
         with gr.Column(elem_id="opener"):
             self._upload_button = gr.UploadButton()
@@ -111,7 +118,7 @@ class Navigation:
 
         inputs = {tab.address_field for tab in self._tabs.values()} | set(extra_inputs)
         if outputs is None:
-            outputs = {self._tab_bar, self._dialog, *self._tiles.outputs}
+            outputs = {self._tab_bar, self._dialog, self._notice, *self._tiles.outputs}
             for tab in self._tabs.values():
                 outputs |= tab.outputs
         return add_listener(trigger, respond, inputs, outputs, trigger_mode=trigger_mode)
@@ -132,12 +139,12 @@ class Navigation:
         item_ids = place["ids"]
         selected_tab = place["tab"]
         last_addresses = {kind: TabAddress.parse(place["addresses"].get(kind)) for kind in self._tabs}
-        linked_item = self._find_linked_item(place["open"], visitor, last_addresses.values())
+        linked_item, notice = self._find_linked_item(place["open"], visitor, last_addresses.values())
         if linked_item:
             item_ids[linked_item.kind] = linked_item.id
             selected_tab = linked_item.kind
 
-        updates: Updates = {}
+        updates: Updates = {self._notice: {"text": notice}}
         if selected_tab:
             updates[self._tab_bar] = gr.Tabs(selected=selected_tab)
         for kind, tab in self._tabs.items():
@@ -203,15 +210,15 @@ class Navigation:
 
     def _find_linked_item(
         self, item_id: str | None, visitor: Visitor, last_addresses: Iterable[TabAddress]
-    ) -> Item | None:
-        """Return the item that the URL names. If it is gone, warn of that, unless the page knew it to be empty."""
+    ) -> tuple[Item | None, str]:
+        """Return the item that the URL names, or else a notice of why not, unless the page knew it to be empty."""
         if not item_id:
-            return None
+            return None, ""
         item = self._find_item(item_id, visitor)
         was_blank = any(address.id == item_id and address.is_blank for address in last_addresses)
         if item is None and not was_blank:
-            warn(self._explain_missing_item(visitor))
-        return item
+            return None, self._explain_missing_item(visitor)
+        return item, ""
 
     def _find_item(self, item_id: str, visitor: Visitor) -> Item | None:
         """Return an item if it exists. A damaged one gives only a warning, so that the page still opens."""
@@ -227,7 +234,7 @@ class Navigation:
         if self._history.open_problem:
             return f"That address cannot be opened. {self._history.open_problem}"
         hint = f" {SEPARATE_HISTORY_HINT}" if self._lacks_owner_secret(visitor) else ""
-        return f"That address is not in your history: it was deleted, has expired or is someone else's.{hint}"
+        return _PRIVATE_ADDRESS_NOTICE + hint
 
     # A saved file.
 
@@ -242,7 +249,11 @@ class Navigation:
         if kind == "chat" and not self._picker.is_allowed(first_column.model):
             conversation.columns[0] = replace(first_column, model=self._picker.default_model)
         state = State(controls=make_control_values(conversation.shared, self._settings))
-        item = self._history.add(Item(kind, visitor.owner, conversation, state))
+        item = Item(kind, visitor.owner, conversation, state)
+        title = _clean_name(saved.read_title(path))
+        if title != item.title:  # a title that was made from the first question is not a name
+            item.name = title
+        item = self._history.add(item)
         self._history.save(item)
         return self._switch_to_item(visitor, token, item)
 
@@ -260,8 +271,7 @@ class Navigation:
         visitor, _ = self._identify_visitor(values)
         item = self._require_item(str(data.id), visitor)
         with self._history.change_state(item, with_conversation=True):
-            name_on_one_line = " ".join(str(data.name).split())
-            item.name = name_on_one_line[:_MAX_NAME_LENGTH]
+            item.name = _clean_name(str(data.name))
         return self._draw_dialog(visitor, str(data.query))
 
     def delete_item(self, values: InputValues, data: Any) -> Updates:
@@ -312,7 +322,7 @@ class Navigation:
         """Show an item and select its tab, as a step that Back can undo."""
         event = self._open_with_models(visitor, token, item)
         updates = self._tabs[item.kind].show_item(event, add_back_step=True)
-        return updates | {self._tab_bar: gr.Tabs(selected=item.kind)}
+        return updates | {self._tab_bar: gr.Tabs(selected=item.kind), self._notice: {"text": ""}}
 
     def _open_with_models(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
         """Open an item in its tab, and add its models to those that the visitor can choose from."""
@@ -321,3 +331,8 @@ class Navigation:
                 if self._picker.find_checkpoint(column.model):
                     self._picker.add_typed_model(visitor, column.model)
         return self._tabs[item.kind].open_item(visitor, token, item)
+
+
+def _clean_name(name: str) -> str:
+    """Return a name on one line, and no longer than the history allows."""
+    return " ".join(name.split())[:_MAX_NAME_LENGTH]

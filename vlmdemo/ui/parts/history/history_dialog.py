@@ -69,7 +69,7 @@ def _describe_storage(history: History, owner: str, settings: Settings) -> str:
     if history.store is None:  # nothing is kept on disk; `history.open_problem` says why if that is due to a failure
         max_idle = format_duration(settings.keep_hours * 3600)
         lifetime = f"Kept in the server's memory only, until it has been unused for {max_idle} or the server restarts."
-        return f"{history.open_problem} {lifetime} To keep one for good, Save it.".strip()
+        return f"{history.open_problem} {lifetime} To keep one for good, export it.".strip()
     location = "on the server's disk, for your login alone" if settings.login else "on this machine's disk"
     used = format_bytes(history.store.count_used_bytes(owner))
     limit = format_bytes(settings.history_gb * 1e9)

@@ -75,7 +75,7 @@ def _render_repeat_command(conversation: Conversation, turn: int, column: int) -
         if started and started.settings_file:
             arguments.append(f"--settings={started.settings_file}")
         command = shlex.join(arguments)
-        hint = f"Save the {kind}, then run this."
+        hint = f"Export a file that reopens here, with the title “{kind}”. Then run this."
     return f'<p class="hint">{hint}</p><pre class="verbatim">{escape(command)}</pre>'
 
 

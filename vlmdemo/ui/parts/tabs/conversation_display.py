@@ -6,10 +6,14 @@ from functools import partial
 from html import escape
 from typing import IO, NamedTuple
 
+from vlmdemo.api.web_page.page import list_threads, render_web_page
 from vlmdemo.chat import saved
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.item import Item
+from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import is_schema
+from vlmdemo.evals.batches.reporting.document import MAX_TITLE_LENGTH, Foreword
+from vlmdemo.ui.parts.keep.export_dialog import create_export_dialog, make_file_stem
 from vlmdemo.ui.parts.message_box.drafts import locate_files
 from vlmdemo.ui.parts.message_box.message_box import MessageBox, create_task_buttons
 from vlmdemo.ui.parts.panel.panel import create_panel
@@ -50,6 +54,7 @@ class ConversationDisplay(ItemTab):
         self.control_components["task"] = self.task_buttons
         self.message_box = MessageBox(self.kind, self.settings, ids.message, placeholder)
         self.fields_notice = create_panel("", f"{ids.message}-fields")
+        self.export_dialog = create_export_dialog(self.kind)
 
     # Hooks for subclasses.
 
@@ -68,19 +73,17 @@ class ConversationDisplay(ItemTab):
         """Draw the subclass's own components with each redraw of a streaming answer, and once more when it ends."""
         return {}
 
-    def write_saved_file(self, item: Item, file: IO[bytes]) -> None:
-        """Write the file that the Save link downloads."""
-        saved.write(item.conversation, file)
+    def check_exportable(self, item: Item) -> None:
+        """Raise a UserError unless the item may be written to a file as it is now."""
+        if len(item.conversation) == 0:
+            raise UserError("There is nothing to export yet.")
 
     # The whole tab.
 
     def draw_item(self, event: TabEvent) -> Updates:
         item = event.item
         busy = item.is_running
-        write_file = partial(self._write_saved_file_by_id, item.id, item.owner)
-        save_url = make_download_url(self.kind + saved.SUFFIX, "application/zip", write_file, item.id)
         transcript = self.make_transcript_renderer(item).build_update(busy=busy)
-        transcript["save"] = save_url
         # If another page asked for the running answer, this has the browser trigger `follow_conversation`.
         transcript["follow"] = busy and not event.tab_state.is_answering
 
@@ -109,12 +112,38 @@ class ConversationDisplay(ItemTab):
             time.sleep(_FOLLOW_INTERVAL_S)
         yield self.catch_up(event)
 
-    def _write_saved_file_by_id(self, item_id: str, owner: str, file: IO[bytes]) -> None:
-        """Look an item up again and write its saved file. It may have left the memory since its link was made."""
+    # The Export dialog.
+
+    def prepare_export(self, event: TabEvent) -> Updates:
+        """Give the dialog the title that it starts with."""
+        return {self.export_dialog: {"request": event.data.request, "title": event.item.title[:MAX_TITLE_LENGTH]}}
+
+    def offer_export(self, event: TabEvent) -> Updates:
+        """Give the dialog the URL and the name of the file that was chosen, or the reason why there is none."""
+        item = event.item
+        reply = {"request": event.data.request}
+        try:
+            self.check_exportable(item)
+            title = str(event.data.title).strip() or item.title[:MAX_TITLE_LENGTH]
+            foreword = Foreword.from_typed(title, str(event.data.note))
+        except UserError as error:
+            return {self.export_dialog: reply | {"problem": str(error)}}
+        suffix = ".html" if event.data.format == "web" else saved.SUFFIX
+        write = partial(self._write_export, item.id, item.owner, suffix, foreword)
+        # With this type, a browser never shows the file as a page of this server.
+        url = make_download_url(self.kind + suffix, "application/octet-stream", write, item.id)
+        return {self.export_dialog: reply | {"url": url, "name": make_file_stem(foreword.title, self.kind) + suffix}}
+
+    def _write_export(self, item_id: str, owner: str, suffix: str, foreword: Foreword, file: IO[bytes]) -> None:
+        """Look an item up again and write its file. It may have changed or left the memory since its URL was made."""
         item = self.history.get(item_id, owner)
         if item is None:
             raise LookupError(item_id)
-        self.write_saved_file(item, file)
+        self.check_exportable(item)
+        if suffix == saved.SUFFIX:
+            saved.write(item.conversation, file, foreword.title)
+        else:
+            file.write(render_web_page(list_threads(item.conversation), foreword))
 
     # Answers.
 

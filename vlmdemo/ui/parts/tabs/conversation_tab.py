@@ -75,6 +75,8 @@ class ConversationTab(ConversationDisplay):
             ignore_if_lost=True,
             trigger_mode="always_last",
         )
+        self.listen(self.export_dialog.prepare, self.prepare_export, outputs=[self.export_dialog], inputs=address_only)
+        self.listen(self.export_dialog.write, self.offer_export, outputs=[self.export_dialog], inputs=address_only)
         self.listen(self.fields_notice.pick, self.turn_off_fields)
         # The message comes in the address. The box is an input only so that the event waits for the box's uploads.
         send_listener = self.listen(textbox.submit, self.send, inputs={*self.inputs, textbox})

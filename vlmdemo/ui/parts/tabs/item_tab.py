@@ -84,7 +84,7 @@ class ItemTab:
 
     def apply_controls(self, item: Item, controls: dict[str, Any]) -> None:
         """Put the controls' values into the conversation, so that a saved file has them."""
-        with suppress(UserError):  # a control that is half typed must not stand in the way of Save
+        with suppress(UserError):  # a control that is half typed must not stand in the way of Export
             item.conversation.shared = read_options(controls, self.settings)
 
     # Creating and opening items.

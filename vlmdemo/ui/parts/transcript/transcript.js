@@ -37,7 +37,7 @@ function drawTurn(item, turn) {
 }
 
 function render() {
-  const { id, revision, since, step, needs, count, turns, busy, save, undo, follow: follows, vote = "", secret = false } = props.value ?? {};
+  const { id, revision, since, step, needs, count, turns, busy, undo, follow: follows, vote = "", secret = false } = props.value ?? {};
   if (!id) return;
   if (since && !(id === shown.id && [since, revision].includes(shown.revision))) {
     // This page has missed a change. Or the update is a late one for what it showed before, and is dropped.
@@ -53,8 +53,7 @@ function render() {
   if (follows || hasSkipped) trigger("redraw"); // `follows`: another page asked for this answer
   chat.dataset.item = id;
   fill(find(".undo-note"), undo, "textContent");
-  if (save) find("footer a").href = save;
-  find("footer a").hidden = secret;
+  find("[data-export]").hidden = secret;
   chat.classList.remove("loading");
   chat.classList.toggle("empty", !count);
   chat.classList.toggle("busy", busy);

@@ -1,0 +1,113 @@
+"""Puts a web page together: the title and note, the models with their licences, and each question with its answers."""
+
+from collections.abc import Sequence
+from datetime import date
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+from vlmdemo import __version__
+from vlmdemo.api.web_page.answers import render_answer
+from vlmdemo.api.web_page.pictures import Pictures
+from vlmdemo.api.web_page.privacy import PublicAnswer, make_public
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.conversion import join_question, list_messages
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.history.item import make_question_title
+from vlmdemo.core.options import format_budget
+from vlmdemo.core.units import plural
+from vlmdemo.evals.batches.reporting import document
+from vlmdemo.evals.batches.reporting.document import Foreword
+from vlmdemo.families.request import TASKS, Turn
+from vlmdemo.media import Clip, Media
+from vlmdemo.views.summary import format_precision
+from vlmdemo.views.viewer_html import join_files
+
+VERSION = 1  # The version of the file's format.
+
+_STATIC = Path(__file__).parent / "static"
+_NO_SCRIPT = '<p class="hint no-script">To see the boxes, tiles and clips, open this file in a browser.</p>'
+
+
+class ModelThread(NamedTuple):
+    """A column's model and its exchanges. It may have fewer than the others, if it failed before the last question."""
+
+    model: str
+    exchanges: Sequence[Exchange]
+
+
+def list_threads(conversation: Conversation) -> list[ModelThread]:
+    pairs = zip(conversation.columns, conversation.threads, strict=True)
+    return [ModelThread(column.model, list(thread)) for column, thread in pairs]
+
+
+def render_web_page(threads: Sequence[ModelThread], foreword: Foreword) -> bytes:
+    """Return the whole file. There must be at least one question. Without a title, the first question gives it."""
+    asked = max((thread.exchanges for thread in threads), key=len)
+    columns = [_publish_thread(thread, asked) for thread in threads]
+    pictures = Pictures(len({media.identity for exchange in asked for media in exchange.question.media}))
+    messages = list(list_messages(asked))
+    sections = "".join(_render_message(columns, turns, pictures) for turns in messages)
+
+    title = foreword.title or make_question_title(asked[0].question)
+    kind = "A chat" if len(columns) == 1 else f"A comparison of {len(columns)} columns"
+    byline = f"{kind} · {plural(len(messages), 'question')} · {document.format_date(date.today())}"
+    parts = [
+        document.render_start(title, join_files(_STATIC, ["page.css"]), {"vlmdemo-export": str(VERSION)}),
+        f'<main style="--columns:{len(columns)}">',
+        document.render_header(title, byline, foreword.note),
+        document.render_models([answer.model for column in columns for answer in column]),
+        _NO_SCRIPT,
+        sections,
+        f'<footer class="hint">Made with vlmdemo {__version__}. The answers are the models’ own.</footer></main>',
+        pictures.render_block(),
+        document.render_end(join_files(_STATIC, ["page.js"])),
+    ]
+    return "\n".join(parts).encode(errors="replace")  # A text may hold a lone surrogate, which UTF-8 cannot encode.
+
+
+def _publish_thread(thread: ModelThread, asked: Sequence[Exchange]) -> list[PublicAnswer]:
+    unasked = [Exchange(exchange.question) for exchange in asked[len(thread.exchanges) :]]
+    return [make_public(exchange, thread.model) for exchange in (*thread.exchanges, *unasked)]
+
+
+def _render_message(columns: Sequence[Sequence[PublicAnswer]], turns: range, pictures: Pictures) -> str:
+    """Return a question, and under it a row of answers for each of its turns. Only a conversion has several."""
+    question = join_question([columns[0][turn].exchange for turn in turns])
+    html = _render_question(question, pictures)
+    for turn in turns:
+        cards = ""
+        for position, column in enumerate(columns):
+            letter = chr(ord("A") + position) if len(columns) > 1 else ""
+            content = render_answer(column[turn].exchange, pictures, link=f"turn {turn}")
+            cards += f'<article class="reply">{_render_heading(column[turn], letter)}{content}</article>\n'
+        html += f'<div class="answers">{cards}</div>'
+    return f"<section>{html}</section>\n"
+
+
+def _render_question(question: Turn, pictures: Pictures) -> str:
+    task = f'<span class="task">{TASKS[question.task]}</span> ' if question.task else ""
+    text = f'<h2 class="own" dir="auto">{task}{escape(question.text)}</h2>' if task or question.text else ""
+    figures = "".join(_render_attachment(media, pictures) for media in question.media)
+    return f'<div class="question">{text}<div class="attachments">{figures}</div></div>'
+
+
+def _render_attachment(media: Media, pictures: Pictures) -> str:
+    if isinstance(media, Clip):
+        image = pictures.render_image(media.whole, media.indices.start)
+    else:
+        image = pictures.render_image(media)
+    return f'<figure>{image}<figcaption dir="auto">{escape(media.name)}</figcaption></figure>'
+
+
+def _render_heading(answer: PublicAnswer, letter: str) -> str:
+    """Return the name of what answered. In a comparison, it has a letter and the settings that most often differ."""
+    heading = escape(answer.model.name)
+    if not letter:
+        return f"<h3>{heading}</h3>"
+    started = answer.exchange.answer.first_look.started
+    if started:
+        facts = [] if started.is_remote else [format_precision(started.precision)]
+        facts.append(f"budget {started.budget}" if started.budget else f"{format_budget(None)} budget")
+        heading += f" <small>{escape(', '.join(facts))}</small>"
+    return f'<h3><span class="letter">{letter}</span> {heading}</h3>'
