@@ -4,6 +4,7 @@ Its dependencies are borrowed from this environment, unless CLEAN_INSTALL is set
 """
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -38,10 +39,11 @@ def test_an_installed_copy_serves_the_page_and_answers(kind, tmp_path, monkeypat
     elif not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     with serving(tmp_path / "log", python=install(source, tmp_path / "env"), program=(), cwd=tmp_path) as address:
-        config = httpx.get(f"{address}/config")
-        assert "#masthead" in config.json()["css"]
+        page = httpx.get(address).text
+        (script,) = re.findall(r"bundled/\w+-page\.js", page)
+        assert "#masthead" in httpx.get(f"{address}/{script}").text
         assert httpx.get(f"{address}/favicon.ico").status_code == 200
-        assert config.text.count("data:image/jpeg") >= 6  # the examples' cards
+        assert len(set(re.findall(r"bundled/[\w.-]+\.jpg", page))) >= 6  # the examples' cards and the showcase
         (clip,) = (tmp_path / "env").glob("lib/*/site-packages/vlmdemo/assets/examples/ball.mp4")
         assert httpx.get(f"{address}/gradio_api/file={clip}").status_code == 200  # so it is this copy that runs
         client = Client(address, verbose=False, analytics_enabled=False)

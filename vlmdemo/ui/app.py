@@ -27,7 +27,7 @@ from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.navigation.navigation import Navigation
 from vlmdemo.ui.parts.history.history_dialog import create_history_dialog
 from vlmdemo.ui.parts.status.status import create_status_line
-from vlmdemo.ui.server import manual, pages, static_files, urls
+from vlmdemo.ui.server import manual, page_html, pages, static_files, urls
 from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.call_limiter import CallLimiter
 from vlmdemo.ui.server.endpoints import add_endpoints
@@ -52,9 +52,9 @@ from vlmdemo.ui.widgets import create_hidden_field, create_static_html
 log = logging.getLogger(__name__)
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
-<p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p>
+<p>{tagline}</p>
 <button type="button" class="link" data-history hidden>History</button>
-<a href="manual/page.md" target="_blank">Manual</a>{log_out}</header>"""
+<a href="manual/index.md" target="_blank">Manual</a>{log_out}</header>"""
 _LOG_OUT = (
     '<span data-login title="Who is logged in"></span><a href="logout?all_session=false" data-log-out>Log out</a>'
 )
@@ -84,8 +84,7 @@ def launch(settings: Settings) -> tuple[gr.Blocks, str]:
             server_port=settings.port,
             prevent_thread_lock=True,
             theme=_create_theme(),
-            css=assets.read_page_style(),
-            head=f"<script>{assets.read_page_script()}</script>",
+            head=page_html.render_head(),
             app_kwargs={"routes": routes, "middleware": _create_guards(settings, uploads)},
             auth=list(settings.login) or None,
             auth_message=_render_login_message(),
@@ -130,6 +129,7 @@ def build(settings: Settings, uploads: Uploads) -> App:
     blocks.queue(default_concurrency_limit=None, max_size=max_queued_events)
     admit_only_uploads(blocks, uploads)
     patch_gradio(blocks)
+    page_html.patch_templates()
 
     threading.Thread(target=_clean_up_periodically, args=(blocks, services), daemon=True).start()
     warm_up_worker()
@@ -154,7 +154,7 @@ def _create_services(settings: Settings, uploads: Uploads) -> Services:
 def _add_components(blocks: gr.Blocks, services: Services) -> None:
     """Add the header, the four tabs, and the navigation between them to the page that is being built."""
     settings = services.settings
-    create_static_html(_HEADER.format(log_out=_LOG_OUT if settings.login else ""))
+    create_static_html(_HEADER.format(tagline=page_html.TAGLINE, log_out=_LOG_OUT if settings.login else ""))
     add_size_warning(settings)
 
     # Each of these holds a `TabAddress`. They lie outside the tabs, since Gradio draws a tab only once it is opened.
@@ -205,6 +205,7 @@ def _create_guards(settings: Settings, uploads: Uploads) -> list[Middleware]:
     """Return the middleware that each request passes before it reaches Gradio, the outermost first."""
     guards = [
         Middleware(NoOtherSites, settings),
+        Middleware(page_html.CompressedPage),
         Middleware(NeededRoutesOnly),
         Middleware(OwnUploadsOnly, uploads),
         Middleware(UploadsWithinLimit, uploads, settings.max_uploads_gb),

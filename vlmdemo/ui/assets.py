@@ -1,6 +1,6 @@
 """The scripts and styles that the whole page loads, and their order.
 
-A widget's own script is not listed here, since `widgets.create_widget` attaches it to that widget.
+A widget's own script is not listed here, since `widgets.create_widget` registers it. `server/page_html.py` sends all.
 """
 
 from pathlib import Path

@@ -19,6 +19,10 @@ InputValues = dict[Any, Any]  # what a handler receives: the value of each input
 Updates = dict[Any, Any]  # what a handler returns: the new value of some outputs, keyed by their components
 
 _WARNING_DURATION_S = 12
+_GRADIO_ARGUMENTS = "element, trigger, props, server, upload, watch"  # what Gradio gives a component's script
+
+# Each widget's script, by its template's name. They reach the browser in one file that it can cache.
+_widget_scripts: dict[str, str] = {}
 
 
 def create_widget(template: Path, /, value: Any = None, elem_id: str | None = None, **constants: Any) -> gr.HTML:
@@ -28,12 +32,20 @@ def create_widget(template: Path, /, value: Any = None, elem_id: str | None = No
     the template's name.
     """
     html = template.read_text(encoding="utf-8")
-    script = template.with_suffix(".js").read_text(encoding="utf-8")
+    _widget_scripts[template.stem] = template.with_suffix(".js").read_text(encoding="utf-8")
     # The constants are not Gradio's props, which a component can lose when it is updated before its tab is opened.
-    script = f"const constants = {json.dumps(constants)};\n{script}"
+    call = f'WidgetScripts["{template.stem}"]({_GRADIO_ARGUMENTS}, {json.dumps(constants)});'
     return gr.HTML(
-        value, html_template=html, js_on_load=script, elem_id=elem_id or template.stem, apply_default_css=False
+        value, html_template=html, js_on_load=call, elem_id=elem_id or template.stem, apply_default_css=False
     )
+
+
+def join_widget_scripts() -> str:
+    """Return a script that defines `WidgetScripts`, with a function for each kind of widget that has been created."""
+    functions = []
+    for name, script in sorted(_widget_scripts.items()):
+        functions.append(f'"{name}"({_GRADIO_ARGUMENTS}, constants) {{\n{script}\n}},')
+    return "const WidgetScripts = {\n" + "\n".join(functions) + "\n};"
 
 
 def create_static_html(html: str, elem_id: str | None = None) -> gr.HTML:

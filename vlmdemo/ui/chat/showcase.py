@@ -15,7 +15,8 @@ from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import open_media
-from vlmdemo.views.images import encode_data_url
+from vlmdemo.ui.server.static_files import publish
+from vlmdemo.views.images import encode_jpeg
 from vlmdemo.views.painting import paint_scene
 from vlmdemo.views.scene import build_scene
 from vlmdemo.views.summary import describe_layout
@@ -28,7 +29,7 @@ _JPEG_QUALITY = 82
 
 @cache
 def render_showcase() -> str:
-    """Return the HTML of the showcase, with its pictures inline."""
+    """Publish the showcase's pictures, and return its HTML."""
     (media,) = open_media(EXAMPLES_FOLDER / _PICTURE_NAME)
     image = media.load()
     figures = []
@@ -51,7 +52,7 @@ def _render_figure(checkpoint: Checkpoint, visual: Visual, image: Image.Image) -
     """Return the picture with one model's tiles painted on it, captioned with the family and the token count."""
     scene = build_scene(visual, build_tile_layers(visual.layout))
     painted_image = paint_scene(scene, image, _FIGURE_WIDTH_PX)
-    image_url = encode_data_url(painted_image, _JPEG_QUALITY)
+    image_url = publish("tiled.jpg", encode_jpeg(painted_image, _JPEG_QUALITY))
     description = escape(f"{short_name(checkpoint.id)}: {describe_layout(visual)['Cut into']}")
     return (
         f'<figure title="{description}"><img src="{image_url}" alt="{description}"><figcaption>'

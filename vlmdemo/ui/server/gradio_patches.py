@@ -6,12 +6,9 @@ All of them reach into Gradio's internals, so check them whenever Gradio's versi
 import asyncio
 import time
 from datetime import datetime
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from jinja2 import FunctionLoader
 
 _MAX_SESSION_IDLE_S = 60
 _MAX_UNREAD_MESSAGES = 30  # That is three seconds of an API call's stream, which sends ten a second.
@@ -24,7 +21,6 @@ def patch_gradio(blocks: gr.Blocks) -> None:
     # By default, Gradio polls its queue a thousand times a second.
     blocks._queue.sleep_when_free = 0.03
     blocks._queue.progress_update_sleep_when_free = 0.1
-    _slow_down_loading_stopwatch()
     _pause_unread_streams(blocks)
 
 
@@ -71,24 +67,3 @@ def _pause_unread_streams(blocks: gr.Blocks) -> None:
         return await original_process_api(*arguments, **options)
 
     blocks.process_api = process_api_when_read  # type: ignore[method-assign]
-
-
-@cache  # Gradio's templates are global, so they must be patched only once.
-def _slow_down_loading_stopwatch() -> None:
-    """Add stopwatch.js to Gradio's HTML templates. It slows a timer that Gradio leaves running in the browser.
-
-    The script recognizes Gradio 6.34's minified code. It must run before that code, which is too early for `head=`.
-    """
-    templates = getattr(gr.routes, "templates", None)
-    environment = getattr(templates, "env", None)
-    if environment is None:
-        return
-    original_loader = environment.loader
-    script = Path(__file__).with_name("stopwatch.js").read_text(encoding="utf-8")
-    script_tag = "{% raw %}<script>" + script + "</script>{% endraw %}"
-
-    def load_template(name: str) -> str:
-        html, _path, _is_up_to_date = original_loader.get_source(environment, name)
-        return html.replace("</head>", script_tag + "</head>", 1)
-
-    environment.loader = FunctionLoader(load_template)

@@ -15,7 +15,9 @@ from starlette.routing import Route
 from vlmdemo.core.bundled import ASSETS, MANUAL
 from vlmdemo.views.viewer_html import STATIC
 
+_FIRST_PAGE = MANUAL / "index.md"
 _MARKDOWN = MarkdownIt("js-default")
+_PAGE_LINK_PATTERN = re.compile(r"\]\(([\w-]+\.md)\)")
 # This matches the start of an image, such as `![alt](../assets/families/`. Group 1 is the part before the folder.
 _IMAGE_FOLDER_PATTERN = re.compile(r"(!\[[^\]]*\]\()\.\./assets/(?:\w+/)?")
 # This matches a link to a file of the repository outside the manual. Group 1 is the link's text.
@@ -23,9 +25,9 @@ _OUTSIDE_LINK_PATTERN = re.compile(r"\[([^\]]*)\]\(\.\./[^)]*\)")
 
 
 def _serve_file(request: Request) -> Response:
-    """Respond with a page or an image of the manual. The name is only compared with theirs, never used as a path."""
+    """Respond with a page of the manual, an image or the sample report. The name is never used as a path."""
     name = request.path_params["name"]
-    served_paths = [*MANUAL.glob("*.md"), *ASSETS.glob("*.png"), *ASSETS.glob("families/*")]
+    served_paths = [*MANUAL.glob("*.md"), *ASSETS.glob("*.*"), *ASSETS.glob("families/*")]
     for path in served_paths:
         if path.name == name:
             return HTMLResponse(_render_page(path)) if path.suffix == ".md" else FileResponse(path)
@@ -65,11 +67,20 @@ def _make_anchor(heading: str) -> str:
 
 
 def _render_navigation(current_page: Path) -> str:
-    links = []
-    for page in sorted(MANUAL.glob("*.md"), key=_read_escaped_title):
-        current_attribute = " aria-current=page" if page == current_page else ""
-        links.append(f'<a href="{page.name}"{current_attribute}>{_read_escaped_title(page)}</a>')
-    return "".join(links)
+    """Return links to all pages, under the headings and in the order of the first page's table of contents."""
+    _, _, contents = _FIRST_PAGE.read_text(encoding="utf-8").partition("\n## Contents\n")
+    entries = [_render_link(_FIRST_PAGE, current_page)]
+    for line in contents.splitlines():
+        if line.startswith("### "):
+            entries.append(f"<b>{escape(line.removeprefix('### '))}</b>")
+        for name in _PAGE_LINK_PATTERN.findall(line):
+            entries.append(_render_link(MANUAL / name, current_page))
+    return "".join(entries)
+
+
+def _render_link(page: Path, current_page: Path) -> str:
+    current_attribute = " aria-current=page" if page == current_page else ""
+    return f'<a href="{page.name}"{current_attribute}>{_read_escaped_title(page)}</a>'
 
 
 def _read_escaped_title(path: Path) -> str:
