@@ -8,6 +8,7 @@ A trigger is such an attribute, or a built-in one like `button.click`. Calling i
 """
 
 import json
+import re
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -19,6 +20,7 @@ InputValues = dict[Any, Any]  # what a handler receives: the value of each input
 Updates = dict[Any, Any]  # what a handler returns: the new value of some outputs, keyed by their components
 
 _WARNING_DURATION_S = 12
+_TRIGGER_PATTERN = re.compile(r'\btrigger\("(\w+)"')
 _GRADIO_ARGUMENTS = "element, trigger, props, server, upload, watch"  # what Gradio gives a component's script
 
 # Each widget's script, by its template's name. They reach the browser in one file that it can cache.
@@ -32,9 +34,12 @@ def create_widget(template: Path, /, value: Any = None, elem_id: str | None = No
     the template's name.
     """
     html = template.read_text(encoding="utf-8")
-    _widget_scripts[template.stem] = template.with_suffix(".js").read_text(encoding="utf-8")
+    script = template.with_suffix(".js").read_text(encoding="utf-8")
+    _widget_scripts[template.stem] = script
     # The constants are not Gradio's props, which a component can lose when it is updated before its tab is opened.
     call = f'WidgetScripts["{template.stem}"]({_GRADIO_ARGUMENTS}, {json.dumps(constants)});'
+    # Gradio offers an event only if it finds its name, in quotes, in the code that it is given.
+    call += f" // {json.dumps(sorted(set(_TRIGGER_PATTERN.findall(script))))}"
     return gr.HTML(
         value, html_template=html, js_on_load=call, elem_id=elem_id or template.stem, apply_default_css=False
     )
