@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import gradio as gr
 import pytest
 
-from tests.scripted_engine import QWEN, ScriptedEngine
+from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.serving import eventually
 from tests.support import noise
 from vlmdemo.chat.column import Column
@@ -20,6 +20,7 @@ from vlmdemo.engine.checkpoints import resolve_if_known
 from vlmdemo.evals.batches.running import cells
 from vlmdemo.ui.batch import job, offers
 from vlmdemo.ui.batch.tab import BatchTab
+from vlmdemo.ui.parts.history.history_dialog import build_dialog_value
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor, Visitors
@@ -41,6 +42,7 @@ class Page:
             check_allowed=lambda model: None,
             list_models=lambda own: [],
             make_column=Column,
+            is_menu_open=True,
         )
         self.history = History(settings, folder, lambda owner, digest: folder / "restored" / digest, resolve_if_known)
         with gr.Blocks(), gr.Tab() as tab:
@@ -202,6 +204,48 @@ def test_a_judge_does_not_start_on_a_cost_that_was_not_shown(page, pictures):
     assert not page.item.state.verdict_choices.judge
     page.add(pictures[2])
     assert "Run the batch first" in choose(page, "judge", "estimate", judge=QWEN)
+
+
+def test_the_judges_form_says_if_the_judge_is_a_contestant(page, pictures):
+    page.add(*pictures)
+    page.run()
+    warning = '<p class="warn">This model is also one of the columns'
+    assert warning in choose(page, "judge", "estimate", judge=QWEN)
+    assert warning not in choose(page, "judge", "estimate", judge=MOLMO)
+
+
+def test_results_say_when_the_columns_have_changed_since(page, pictures):
+    def is_noted():
+        return "have changed since" in page.tab._draw_status(page.call())[page.tab._chosen]
+
+    page.add(*pictures)
+    assert not is_noted()
+    page.run()
+    assert not is_noted()
+    page.pick("budget 0", "200")
+    assert is_noted()
+    page.run()
+    assert not is_noted()
+
+
+def test_only_a_running_batch_has_stop_and_a_mark_in_the_history(page, pictures, monkeypatch):
+    def read_signs():
+        (entry,) = build_dialog_value(page.history, page.item.owner, page.tab.settings, "", False)["entries"]
+        return entry["is_running"], page.tab._draw_status(page.call())[page.tab._stop_button]["visible"]
+
+    may_go_on = threading.Event()
+
+    def load_slowly(self, request):
+        may_go_on.wait(30)
+        yield from ()
+
+    monkeypatch.setattr(LoadedEngine, "load", load_slowly)
+    page.add(*pictures)
+    page.tab.start_batch(page.call())
+    assert read_signs() == (True, True)
+    may_go_on.set()
+    page.outcome()
+    assert read_signs() == (False, False)
 
 
 def test_the_reference_outlasts_a_restart_and_holds_only_while_it_is_a_column(page, pictures, tmp_path):

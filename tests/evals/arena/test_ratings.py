@@ -50,3 +50,10 @@ def test_the_intervals_hold_the_truth_as_often_as_they_claim():
         votes = [vote((a, b), int(draws.random() > 1 / (1 + 10 ** ((truth[b] - truth[a]) / 400)))) for a, b in pairs]
         held += [abs(each.rating - truth[each.name[0]]) <= each.margin for each in compute_ratings(votes)]
     assert 0.93 <= sum(held) / len(held) <= 0.99
+
+
+def test_the_released_budget_is_named_as_the_page_names_it():
+    blind_vote = vote("ab", 0)
+    blind_vote["columns"][0]["budget"] = "released"
+    names = [rating.name for rating in compute_ratings([blind_vote])]
+    assert names == ["a, float32, full detail", "b, float32, budget 64"]

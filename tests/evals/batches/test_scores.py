@@ -52,6 +52,11 @@ def test_a_word_diff_keeps_text_as_text():
     assert round(alike, 2) == 0.86
 
 
+def test_a_word_diff_keeps_removed_and_added_words_apart():
+    assert diff_words("Cats sit.", "Dogs sit.")[0] == "<del>Cats</del> <ins>Dogs</ins> sit."
+    assert diff_words("The cat sat down.", "cat sat.")[0] == "<del>The</del> cat sat<del> down</del>."
+
+
 def test_marks_match_once_each_across_kinds():
     def mark(kind, *points, input=0, times=()):
         return Mark(kind, points, "", input, times)

@@ -24,11 +24,11 @@ def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, t
     comparing = Comparing(me)
     me.press("Add a column")
     me.page.get_by_label("Model of column 3").select_option("HuggingFaceTB/SmolVLM-500M-Instruct")
-    me.page.get_by_label("Budget of column 1").fill("64")
+    me.open_custom_budget(1).fill("64")
     comparing.ask("Where?", CAT)
-    expect(comparing.cells.locator("header b")).to_have_text(
-        ["qwen3_vl, float32, budget 64", "molmo2, float32, budget 392", "SmolVLM-500M-Instruct, 4-bit"]
-    )
+    expect(comparing.cells.locator("header b")).to_have_text(["qwen3_vl", "molmo2", "SmolVLM-500M-Instruct"])
+    expect(comparing.cells.locator("header .hint")).to_have_text(["float32, budget 64", "float32, budget 392", ""])
+    expect(me.page.locator("#compare-columns .changes")).to_have_text(["budget 64", "", "4-bit"])
     expect(comparing.cells.last).to_contain_text("not downloaded")
     expect(comparing.cells.locator(".tiles vlm-viewer")).to_have_count(2)
     expect(comparing.view.locator(".overlay")).to_contain_text("agree 67%: 1 mark in common, 0 only in A, 1 only in B")
@@ -48,7 +48,7 @@ def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, t
 
     other = visit(url, 360, 740)
     other.open_saved(me.export(tmp_path))
-    expect(other.page.get_by_label("Budget of column 1")).to_have_value("64")
+    expect(other.page.get_by_label("Visual tokens of column 1")).to_have_value("64")
     again = Comparing(other)
     expect(again.view.locator(".overlay")).to_contain_text("agree 67%")
     again.ask("And?")
@@ -92,7 +92,7 @@ def test_a_blind_vote(visit, url, script, tmp_path):
     me.page.get_by_role("button", name="B is better").dblclick(delay=80)
     expect(comparing.view).to_contain_text("Your vote is in: B is better.")
     expect(me.warnings).to_have_count(0)
-    winner = comparing.cells.last.locator("header b").inner_text()
+    winner = ", ".join(comparing.cells.last.locator("header :is(b, .hint)").all_inner_texts())
     me.page.get_by_role("button", name="Leaderboard").click()
     best = me.page.locator("#leaderboard tbody tr").first
     expect(best).to_contain_text(f"too few votes{winner}")

@@ -14,7 +14,7 @@ OPTIONS = {
     "Presence penalty": "0.25", "Frames": "12",
 }  # fmt: skip
 COLUMN = {
-    "Budget": "200", "Temperature": "0.3", "Top-p": "0.8", "Top-k": "4", "Presence penalty": "0.5", "Seed": "3",
+    "Visual tokens": "200", "Temperature": "0.3", "Top-p": "0.8", "Top-k": "4", "Presence penalty": "0.5", "Seed": "3",
     "Video pruning": "0.25", "Frames": "6",
 }  # fmt: skip
 # Each control of the tab in view, with its value. A model's own choices come through its selector's name.
@@ -65,6 +65,7 @@ def set_column_and_options(me, model):
     tab = me.page.get_by_role("tabpanel").filter(visible=True)
     tab.get_by_label("Model of column 1").select_option(model)
     settle(me)
+    me.open_custom_budget(1)
     tab.get_by_label("4-bit in column 1").check()
     tab.get_by_text("Trim, closer look and sampling").first.click()
     fill(me, COLUMN | {"Box format": "yxyx/1000"}, " of column 1")
@@ -186,7 +187,9 @@ def test_tiles(visit, url):
 def test_a_columns_value_that_still_has_the_focus(visit, url, tab):
     me = visit(url)
     me.open_tab(tab)
-    (field := me.page.get_by_role("textbox", name="Budget of column 2")).press_sequentially("333")
+    field = me.open_custom_budget(2)
+    field.select_text()
+    field.press_sequentially("333")
     settle(me)
     me.reload()
     expect(field).to_have_value("333")

@@ -37,7 +37,7 @@ def test_a_column_has_its_own_prompt(visit, url, script):
     script.write_text("A cat.")
     me = visit(url)
     comparing = Comparing(me)
-    me.page.locator("#compare-columns").get_by_text("Own prompt").first.click()
+    me.open_column(1).get_by_text("Own prompt").click()
     (box := me.page.get_by_label("Prompt of column 1", exact=True).first).fill("{prompt}\nBe brief.")
     box.blur()
     expect(me.page.locator("#compare-columns")).to_contain_text("Own prompt (")
@@ -108,6 +108,7 @@ def test_boxes_are_scored_against_coco_and_drawn(visit, url, script, tmp_path):
     expect(report.locator("#grid td").first).to_contain_text("✓ RightF1: 1 of 1 found", timeout=SLOW_MS)
     report.get_by_role("button", name="Tiles, marks and command").click()
     expect(report.locator(".legend").first).to_contain_text("Expected")
+    me.open_column(1)
     me.press("Sweep column 1")
     expect(me.page.locator("#batch-columns .card")).to_have_count(7)
 

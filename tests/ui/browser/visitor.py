@@ -131,6 +131,21 @@ class Visitor:
             self.press("Custom")
             self.page.get_by_role("textbox", name="Budget", exact=True).fill(str(value))
 
+    def open_column(self, number):
+        """Unfolds the options of a column in the tab in view, and returns its card."""
+        card = self.page.locator(".editor > .card:visible").nth(number - 1)
+        if card.locator(".options").get_attribute("open") is None:
+            card.locator(".options > summary").press("Enter")
+        expect(card.locator(".options")).to_have_attribute("open", "")
+        return card
+
+    def open_custom_budget(self, number):
+        """Chooses Custom as a column's budget, and returns the box for its number."""
+        card = self.open_column(number)
+        card.get_by_label(f"Budget of column {number}").select_option("Custom")
+        expect(box := card.get_by_label(f"Visual tokens of column {number}")).to_be_visible()
+        return box
+
     def open_tab(self, name):
         self.page.get_by_role("tab", name=name).click()
 

@@ -49,7 +49,8 @@ def identify_contestant(column: dict[str, Any]) -> Contestant:
     Only options that had an effect are named. That way, adding an option to the app does not split a contestant into
     one with the old votes and one with the new.
     """
-    words = [format_precision(column["precision"]), f"budget {column['budget']}"]
+    budget = "full detail" if column["budget"] in ("released", None) else f"budget {column['budget']}"
+    words = [format_precision(column["precision"]), budget]
     for option in _IDENTIFYING_OPTIONS:
         value = column.get(option.stored_name)
         if not option.has_effect(value, column["temperature"]):

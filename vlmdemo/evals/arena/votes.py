@@ -40,6 +40,11 @@ class VoteStore:
         self._path = self.folder / "votes.sqlite"
         self._keep_prompts = settings.keep_prompts
 
+    @property
+    def has_votes(self) -> bool:
+        """Whether anyone has voted. The first vote creates the database, so this need not open it."""
+        return self._path.exists()
+
     def add(self, conversation: Conversation, outcome: Outcome, winner: int | None) -> None:
         """Store a vote. `winner` is the index of a column, in the order in which they were shown.
 

@@ -28,8 +28,14 @@ def diff_words(first: str, second: str) -> tuple[str, float]:
     second_position = 0
     # The last block is empty and lies at the end of both texts, so the loop also covers any unmatched last words.
     for first_start, second_start, length in matching_blocks:
-        html_parts.append(_wrap_words("del", first_words[first_position:first_start]))
-        html_parts.append(_wrap_words("ins", second_words[second_position:second_start]))
+        removed = first_words[first_position:first_start]
+        added = second_words[second_position:second_start]
+        html_parts.append(_wrap_words("del", removed))
+        # A text's first word has no space before it, and nor has a word after a bracket or a hyphen.
+        following = added or (second_words if second_position == 0 else [])
+        if removed and following and not following[0][0].isspace():
+            html_parts.append(" ")
+        html_parts.append(_wrap_words("ins", added))
         first_position = first_start + length
         second_position = second_start + length
         html_parts.append(escape("".join(second_words[second_start:second_position])))

@@ -58,7 +58,7 @@ class PageControlNames(ControlNames):
 
     date_order = f"the menu “{_DATE_ORDER_LABEL}”"
     encoding = "“Encoding” in the settings"  # Its menu appears only for a table that could be decoded.
-    place_tasks = f"“{TASKS['detect']}” or “{TASKS['point']}” as the Task, under “Settings for all columns”"
+    place_tasks = f"“{TASKS['detect']}” or “{TASKS['point']}” as the Task"
     system = "the system prompt in the settings"
 
     def name_role(self, role: str, heading: str | None = None) -> str:

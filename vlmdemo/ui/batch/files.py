@@ -21,10 +21,14 @@ from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.reading.sources import is_table
 
 _EMPTY_LIST_HTML = (
-    '<p class="hint">Drop images, documents and videos anywhere on this page. To score the answers, add a CSV, '
-    "XLSX, JSON or Parquet table with the columns <b>file</b>, <b>prompt</b> and <b>expected</b>, or a "
-    "benchmark as it is published. To check a conversion to Markdown, a PDF needs nothing more.</p>"
-    '<button type="button" class="link" data-pick="example">Use an example with known answers</button>'
+    '<p class="pitch">Find out which model is good enough for your own files: each model answers them all, and one '
+    "report says which did best.</p>"
+    '<p class="starts"><a href="manual/sample-report.html" target="_blank">See a sample report (recorded)</a>'
+    '<button type="button" class="link" data-pick="example">Use an example with known answers</button></p>'
+    '<p class="hint">Drop in images, PDFs or clips. You need no right answers: you can vote blind between the models, '
+    "and a PDF’s Markdown is checked against its own text.</p>"
+    '<p class="hint">If you have right answers, add a CSV, XLSX, JSON or Parquet table with the columns <b>file</b>, '
+    "<b>prompt</b> and <b>expected</b>, or a benchmark as it is published.</p>"
 )
 
 

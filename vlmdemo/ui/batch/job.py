@@ -19,6 +19,7 @@ from vlmdemo.chat.history.item import BatchRun, Item, VerdictChoices
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.fields import list_field_names
 from vlmdemo.engine.answer import Progress
+from vlmdemo.evals.batches.judging.judge import Judge
 from vlmdemo.evals.batches.judging.running import JudgingNotice, estimate_judging
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.headings import FIELD_ROLE_PREFIX
@@ -108,11 +109,23 @@ def describe_judging_cost(event: TabEvent, choices: VerdictChoices, services: Se
     lines = folder.read_lines()
     if run is None or len(lines) < run.total:
         raise UserError("Finish the batch first, so that the judge's calls can be counted.")
-    if run.setup and run.setup != _digest_setup(event):
+    if has_changed_since_run(event):
         raise UserError(
             "The files, columns or settings have changed. Run the batch first, so that the calls can be counted."
         )
     return estimate_judging(folder, judge, choices.criteria, lines).text
+
+
+def is_judge_a_contestant(item: Item, model: str, services: Services) -> bool:
+    """Return whether a judge's model is also that of a column. Raise UserError if the visitor may not use it."""
+    judge = Judge.from_spec(_make_judge_spec(model, services))
+    return any(judge.is_model_of(column) for column in item.conversation.columns)
+
+
+def has_changed_since_run(event: TabEvent) -> bool:
+    """Return whether the batch's files, columns or settings are known to differ from those of its last run."""
+    run = event.item.state.run
+    return bool(run and run.setup and run.setup != _digest_setup(event))
 
 
 def _make_judge_spec(model: str, services: Services) -> str:

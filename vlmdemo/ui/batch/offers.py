@@ -12,6 +12,7 @@ from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.offers import ModelInfo
 
 _MAX_CRITERIA_CHARS = 2000
+_CONTESTANT_WARNING = "This model is also one of the columns, and a judge tends to favour its own answers."
 
 
 def read_form(item: Item, offer: str, values: Mapping[str, Any]) -> VerdictChoices:
@@ -59,7 +60,9 @@ def render_chosen(item: Item, unsure_count: int) -> str:
     return f'<div class="chosen">{spans}</div>' if parts else ""
 
 
-def render_judge_form(item: Item, choices: VerdictChoices, models: Sequence[ModelInfo], cost: str, problem: str) -> str:
+def render_judge_form(
+    item: Item, choices: VerdictChoices, models: Sequence[ModelInfo], cost: str, problem: str, is_contestant: bool
+) -> str:
     """Return the judge's form. Its button works only once `cost` says what a press would spend."""
     served_first = sorted(models, key=lambda model: not model.remote)
     captions = {"": "Choose…"} | {model.model: _describe_model(model) for model in served_first}
@@ -68,6 +71,8 @@ def render_judge_form(item: Item, choices: VerdictChoices, models: Sequence[Mode
         f'<label>Criteria<textarea name="criteria" rows="2" maxlength="{_MAX_CRITERIA_CHARS}" '
         f'placeholder="Optional: what makes an answer better">{escape(choices.criteria)}</textarea></label>'
     )
+    # The paragraph is always there, so that the controls after it keep their places and their focus in a redraw.
+    fields += f'<p class="warn"{"" if is_contestant else " hidden"}>{_CONTESTANT_WARNING}</p>'
     if problem:
         fields += f'<p class="warn" role="status">{escape(problem)}</p>'
     else:

@@ -1,6 +1,7 @@
 """Shows how a run would read a batch's files, before any work: notes, a table's menus, and its first questions."""
 
 import tempfile
+from collections.abc import Sequence
 from functools import lru_cache
 from html import escape
 from pathlib import Path
@@ -11,7 +12,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import write_instruction
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import format_clock, plural
-from vlmdemo.evals.batches.questions import BatchSpec, Question, TableError
+from vlmdemo.evals.batches.questions import CONVERSION_TASK, BatchSpec, Question, TableError
 from vlmdemo.evals.batches.reading.sources import read_uploads
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.spans import decode_spans, describe_spans
@@ -56,6 +57,7 @@ def render_preview(event: TabEvent, settings: Settings) -> str:
     shown_notes = [note for note in question_set.notes if not (sample_line and sample_line in note)]
     notes = "".join(f'<p class="hint">{escape(note)}</p>' for note in shown_notes)
     notes += render_references(question_set.questions, event.visitor, settings)
+    notes += _explain_voting(item, spec, question_set.questions)
     if table is None:
         return notes + _offer_conversion(item, spec)
     cards = [_render_question(question, spec, event, settings) for question in question_set.questions[:_QUESTION_COUNT]]
@@ -65,6 +67,14 @@ def render_preview(event: TabEvent, settings: Settings) -> str:
     is_open = "" if item.state.run else " open"  # After a run, its report matters more.
     details = f"<details{is_open}><summary>The first questions, as they will be asked</summary>{content}</details>"
     return f"<div>{notes}</div>{render_other_menus(table, spec)}{details}{render_reset_button(item)}"
+
+
+def _explain_voting(item: Item, spec: BatchSpec, questions: Sequence[Question]) -> str:
+    """Return how to find the better column if nothing will be scored, until the report itself offers that."""
+    is_scored = spec.task == CONVERSION_TASK or any(question.expected for question in questions)
+    if is_scored or item.state.run or len(item.conversation.columns) < 2:
+        return ""
+    return '<p class="hint">After the run, press Vote in the report to choose between the answers blind.</p>'
 
 
 def _offer_conversion(item: Item, spec: BatchSpec) -> str:

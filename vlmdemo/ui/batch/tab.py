@@ -39,6 +39,10 @@ _ALLOWED_COLUMN_COUNTS = range(1, 17)
 _STATUS_INTERVAL_S = 0.7
 _EXAMPLE_FOLDER = EXAMPLES_FOLDER / "batch"
 _BACKGROUND_HINT = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'
+_CHANGED_NOTE = (
+    '<p class="warn" role="status">The files, columns or settings have changed since the results below were made. '
+    "Run the batch to update them.</p>"
+)
 _ZERO_GPU_HINT = '<p class="hint">Keep this page in view, or the batch may stop until you resume it.</p>'
 
 
@@ -65,12 +69,13 @@ class BatchTab(ItemTab):
                     "Add files", file_count="multiple", size="md", elem_id="batch-upload"
                 )
             with gr.Column(min_width=320):
+                self.control_components["task"] = _add_task_menu()
                 self.control_components["prompts"] = gr.Textbox(
                     "",
                     label="Prompts, one a line",
-                    info="Each is put to every file. With a table, they serve the rows that have none.",
+                    info="Each is put to every file, or to a table’s rows that have none.",
                     placeholder=DEFAULT_PROMPT,
-                    lines=3,
+                    lines=2,
                 )
                 self.control_components["fields"] = add_fields_box()
                 with gr.Accordion("Settings for all columns", open=False):
@@ -82,7 +87,7 @@ class BatchTab(ItemTab):
     def _add_status_components(self) -> None:
         with gr.Row(elem_id="batch-buttons"):
             self._run_button = gr.Button("Run the batch", variant="primary", size="md")
-            self._stop_button = gr.Button("Stop", size="md", interactive=False)
+            self._stop_button = gr.Button("Stop", size="md", visible=False)
             self._new_button = gr.Button("New", size="md", visible=False)
         self._chosen = create_panel("", "batch-chosen")  # The judge and the reference, once there are any.
         self._offer_form = create_widget(Path(__file__).with_name("offers.html"), "", "batch-offers")
@@ -287,7 +292,14 @@ class BatchTab(ItemTab):
 
     def _draw_setup(self, event: TabEvent) -> Updates:
         models = self.picker.list_models(event.visitor.typed_models)
-        editor = render_editor(event.item.conversation, models, _ALLOWED_COLUMN_COUNTS, locked=False, lettered=False)
+        editor = render_editor(
+            event.item.conversation,
+            models,
+            _ALLOWED_COLUMN_COUNTS,
+            locked=False,
+            lettered=False,
+            shows_sizes=self.picker.is_menu_open,
+        )
         updates = {self._file_list: render_file_list(event.item), self._column_editor: editor}
         return updates | self._draw_preview(event)
 
@@ -298,13 +310,15 @@ class BatchTab(ItemTab):
         if offer != "judge":
             return {self._offer_form: offers.render_reference_form(event.item)}
         cost = problem = ""
+        is_contestant = False
         try:
             if choices.judge:
+                is_contestant = job.is_judge_a_contestant(event.item, choices.judge, self._services)
                 cost = job.describe_judging_cost(event, choices, self._services)
         except UserError as error:
             problem = str(error)
         models = self.picker.list_models(event.visitor.typed_models)
-        return {self._offer_form: offers.render_judge_form(event.item, choices, models, cost, problem)}
+        return {self._offer_form: offers.render_judge_form(event.item, choices, models, cost, problem, is_contestant)}
 
     def _draw_status(self, event: TabEvent) -> Updates:
         item = event.item
@@ -322,11 +336,13 @@ class BatchTab(ItemTab):
             save_warning = render_problem(message)
         is_running = progress is not None
         run_label = "Resume the batch" if outcome.can_resume else "Run the batch"
+        # This note is not part of the outcome, where its coming and going would reload the report's frame.
+        changed_note = _CHANGED_NOTE if job.has_changed_since_run(event) else ""
         return {
-            self._chosen: "" if is_running else offers.render_chosen(item, outcome.unsure_count),
+            self._chosen: "" if is_running else offers.render_chosen(item, outcome.unsure_count) + changed_note,
             self._outcome: save_warning + outcome.html,
             self._run_button: gr.update(value=run_label, interactive=not is_running),
-            self._stop_button: gr.update(interactive=is_running),
+            self._stop_button: gr.update(visible=is_running),
             self._new_button: gr.update(visible=item.is_listed),
             self._timer: gr.update(active=is_running),
         }
@@ -346,15 +362,18 @@ def _apply_pick(item: Item, name: str, value: Any) -> None:
         apply_edit(item.conversation, name, value, _ALLOWED_COLUMN_COUNTS)
 
 
+def _add_task_menu() -> gr.Dropdown:
+    choices = [("Answer the prompts", "")]  # Each choice is a label and a value.
+    choices += [(label, task) for task, label in TASKS.items()]
+    hint = f"For PDFs, try {TASKS['markdown']}. For clips, try {TASKS['when']}, with what to look for as the prompt."
+    return gr.Dropdown(choices, value="", label="Task", info=hint)
+
+
 def _add_scoring_controls() -> dict[str, Any]:
-    """Add the controls that only a batch has, and return them by name."""
-    # Each choice is a label and a value.
-    task_choices = [("As written", "")]
-    task_choices += [(label, task) for task, label in TASKS.items()]
+    """Add the settings that only a batch has, and return them by name."""
     metric_choices = [("By what is expected", "")]
     metric_choices += [(title, name) for name, (title, _) in METRICS.items()]
-    with gr.Row(elem_id="batch-scoring", elem_classes="answer-fields"):
-        task = gr.Dropdown(task_choices, value="", label="Task", info="A built-in request", min_width=150)
+    with gr.Row(elem_classes="answer-fields"):
         metric = gr.Dropdown(metric_choices, value="", label="Score", info="Or a benchmark’s own", min_width=150)
         limit = gr.Textbox(
             "", label="Sample", max_lines=1, info="Questions, taken evenly", placeholder="All", min_width=150
@@ -362,4 +381,4 @@ def _add_scoring_controls() -> dict[str, Any]:
         encoding = gr.Textbox(
             "", label="Encoding", max_lines=1, info="Of the table", placeholder="Detected", min_width=150
         )
-    return {"task": task, "metric": metric, "limit": limit, "encoding": encoding}
+    return {"metric": metric, "limit": limit, "encoding": encoding}

@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.chat.column import Column
+from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
@@ -48,7 +48,7 @@ class CompareTab(ConversationTab):
         self._search_plans = create_panel("", "compare-search")
         with gr.Accordion("Settings for all columns", open=False):
             self.control_components |= add_option_controls()
-        with gr.Accordion("Leaderboard", open=False) as leaderboard_section:
+        with gr.Accordion("Leaderboard", open=False, elem_id="leaderboard-section") as leaderboard_section:
             self._leaderboard = create_panel("", "leaderboard")
 
         self.listen_to_conversation(self._column_editor, self._leaderboard, self._search_plans)
@@ -146,7 +146,12 @@ class CompareTab(ConversationTab):
             models = self.picker.list_models(event.visitor.typed_models)
             will_be_shuffled = item.state.round.blind and len(conversation) == 0
             cards = render_editor(
-                conversation, models, ALLOWED_COLUMN_COUNTS, locked=busy, lettered=not will_be_shuffled
+                conversation,
+                models,
+                ALLOWED_COLUMN_COUNTS,
+                locked=busy,
+                lettered=not will_be_shuffled,
+                shows_sizes=self.picker.is_menu_open,
             )
         return {self._column_editor: cards + self._render_blind_switch(item, busy)}
 
@@ -164,7 +169,8 @@ class CompareTab(ConversationTab):
         checked = " checked" if round_state.blind else ""
         disabled = " disabled" if busy else ""
         checkbox = f'<input type="checkbox" data-pick="blind"{checked}{disabled}>'
-        return f'<p class="blind"><label>{checkbox} Blind</label> <span class="hint">{note}</span></p>'
+        has_votes = " data-has-votes" if self._votes.has_votes else ""  # Until then, CSS hides the leaderboard.
+        return f'<p class="blind"{has_votes}><label>{checkbox} Blind</label> <span class="hint">{note}</span></p>'
 
     # Changes.
 
@@ -216,7 +222,8 @@ class CompareTab(ConversationTab):
             raise UserError("There is nothing to vote on: every column must have answered.")
         if winner is not None:
             self._votes.add(conversation, "better", winner)
-            return f"{LETTERS[winner]} is better"
+            # The name is written down now, since the column may be changed after the vote.
+            return f"{LETTERS[winner]} is better. It was {make_titles(conversation.columns)[winner]}"
         if choice == "tie":
             self._votes.add(conversation, "tie", winner=None)
             return "a tie"

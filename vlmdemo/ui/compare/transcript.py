@@ -4,13 +4,13 @@ The keys of the dictionaries that are returned here are read by parts/transcript
 "together" is what goes under all of its cells. A cell's "head" is its heading, and its "guide" a line of explanation.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
+from textwrap import wrap
 
 from vlmdemo.chat.conversion import find_message
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
-from vlmdemo.core.options import format_budget
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.blind import can_vote
@@ -27,6 +27,8 @@ from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 
 _MAX_TILE_VIEWERS_PER_CELL = 3
+_PROMPT_EXCERPT_CHARS = 40
+_PROMPT_LABELS = {"prompt_template": "prompt", "system": "system prompt"}
 
 
 class ComparisonTranscript(Transcript):
@@ -66,14 +68,9 @@ class ComparisonTranscript(Transcript):
         """Return the parts of one answer with its heading and its tiles, or a note if it has not been asked yet."""
         exchange = self.conversation.get_exchange(turn, column)
         started = exchange.answer.started
-        if started:
-            # Name what actually answered, since the column may have been changed since. After a closer look, use the
-            # first look, which is the answer on the whole inputs.
+        if started:  # After a closer look, the first look is the answer on the whole inputs.
             started = exchange.answer.first_look.started or started
-            title = _describe_answering_model(started)
-        else:
-            title = self.conversation.columns[column].title
-        heading = {"head": f"{render_letter(column)}<b>{escape(title)}</b>"}
+        heading = {"head": self._render_heading(turn, column, started)}
 
         if is_unasked_page(exchange):
             return heading | {"guide": "Not converted" if exchange.answer.finish else "Waiting for its turn"}
@@ -83,12 +80,28 @@ class ComparisonTranscript(Transcript):
             return heading | {"guide": guide}
         # The tiles do not change while an answer streams, except that they fold away at its first mark.
         redraw_key = (exchange, id(started), bool(exchange.grounding_result.marks))
-        tiles = self.render_cached(
-            ("tiles", turn, column), redraw_key, lambda: self._render_tiles(exchange, column, title)
-        )
-        return heading | super().render_cell(turn, column, busy) | {"tiles": tiles}
+        tiles = self.render_cached(("tiles", turn, column), redraw_key, lambda: self._render_tiles(exchange, column))
+        parts = heading | super().render_cell(turn, column, busy) | {"tiles": tiles}
+        if started:  # The heading has these two facts already.
+            for fact in (short_name(started.model), format_precision(started.precision)):
+                parts["facts"] = parts["facts"].removeprefix(f"<li>{escape(fact)}</li>")
+        return parts
 
-    def _render_tiles(self, exchange: Exchange, column: int, title: str) -> str:
+    def _render_heading(self, turn: int, column: int, started: Started | None) -> str:
+        """Return an answer's letter, model and settings: those that answered, even if the column has changed since."""
+        chosen_model = self.conversation.columns[column].model
+        model = started.model if started else chosen_model
+        settings = _list_answering_settings(started) if started else []
+        settings += _list_own_prompts([thread[turn] for thread in self.conversation.threads], column)
+        was_just_revealed = bool(self.item.state.round.result)
+        is_on_card = turn == 0 and model == chosen_model and not was_just_revealed
+        css_class = ' class="on-card"' if is_on_card else ""
+        return (
+            f"{render_letter(column)}<b{css_class}>{escape(short_name(model))}</b>"
+            f'<span class="hint">{escape(", ".join(settings))}</span>'
+        )
+
+    def _render_tiles(self, exchange: Exchange, column: int) -> str:
         """Return the "What it saw" section, which shows how a column's model tiled the files of one question."""
         started = exchange.answer.first_look.started
         if started is None or exchange.has_missing_files or exchange.question.is_search:
@@ -101,6 +114,7 @@ class ComparisonTranscript(Transcript):
             if visual.tokens or visual.layout.has_known_crops or visual.layout.is_sent_smaller
         ]
         layout_settings = LayoutSettings.from_started(started) if self.is_model_allowed(started.model) else None
+        title = ", ".join([short_name(started.model), *_list_answering_settings(started)])
         viewers = ""
         for visual in visuals[:_MAX_TILE_VIEWERS_PER_CELL]:
             pruning_layer = build_pruning_layer(visual.layout, exchange.find_pruning_mask(visual))
@@ -119,9 +133,43 @@ class ComparisonTranscript(Transcript):
         return f"<details{open_attribute}><summary>What it saw</summary>{viewers}</details>"
 
 
-def _describe_answering_model(started: Started) -> str:
-    budget = f"budget {started.budget}" if started.budget else format_budget(None)
-    return f"{short_name(started.model)}, {format_precision(started.precision)}, {budget}"
+def _list_answering_settings(started: Started) -> list[str]:
+    budget = f"budget {started.budget}" if started.budget else "full detail"
+    return [format_precision(started.precision), budget]
+
+
+def _list_own_prompts(exchanges: Sequence[Exchange], column: int) -> list[str]:
+    """Return an excerpt of each prompt of a column's that is not the same in all columns."""
+    own_request = exchanges[column].request
+    if own_request is None:
+        return []
+    excerpts = []
+    for name, label in _PROMPT_LABELS.items():
+        own_text = getattr(own_request.options, name)
+        other_texts = {getattr(exchange.request.options, name) for exchange in exchanges if exchange.request}
+        other_texts.discard(own_text)
+        if own_text and other_texts:
+            excerpts.append(f"{label} “{_quote_difference(own_text, other_texts)}”")
+    return excerpts
+
+
+def _quote_difference(text: str, other_texts: Iterable[str]) -> str:
+    """Return a few words of a text, from where it departs from the other text that it follows the longest."""
+    words = text.split()
+    shared_count = max(_count_shared_words(words, other.split()) for other in other_texts)
+    start = max(0, shared_count - 1)  # One shared word shows where the excerpt belongs.
+    first_line, *other_lines = wrap(" ".join(words[start:]), _PROMPT_EXCERPT_CHARS) or [""]
+    return ("…" if start else "") + first_line + ("…" if other_lines else "")
+
+
+def _count_shared_words(first: Sequence[str], second: Sequence[str]) -> int:
+    """Return how many words two texts have in common at their start."""
+    count = 0
+    for first_word, second_word in zip(first, second, strict=False):
+        if first_word != second_word:
+            break
+        count += 1
+    return count
 
 
 def _render_vote_bar(item: Item) -> str:
@@ -139,10 +187,7 @@ def _render_vote_bar(item: Item) -> str:
     result = item.state.round.result
     if not result:
         return ""
-    names = "".join(
-        f"<span>{render_letter(index)}{escape(column.title)}</span>" for index, column in enumerate(columns)
-    )
-    return f'<b>{escape(result)}</b>{names}<button class="plain" data-do="new">Next round</button>'
+    return f'<b>{escape(result)}</b><button class="plain" data-do="new">Next round</button>'
 
 
 def _render_vote_button(value: str, label: str, css_class: str = "plain") -> str:

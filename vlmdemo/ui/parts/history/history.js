@@ -5,13 +5,13 @@ const KINDS = { chat: "Chat", comparison: "Comparison", batch: "Batch" };
 const CONFIRM = "Delete for good?";
 let drawn, pause;
 
-function row({ id, kind, title, updated, size, is_unsaved }) {
+function row({ id, kind, title, updated, size, is_unsaved, is_running }) {
   const item = find(".blank > li").cloneNode(true);
   const url = new URL(location);
   url.searchParams.set("open", id);
   item.dataset.id = id;
   Object.assign(item.querySelector("a"), { href: url, textContent: title, title });
-  item.querySelector("small").textContent = `${KINDS[kind]} · ${new Date(updated * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}${is_unsaved ? " · Not stored" : size && ` · ${size}`}`;
+  item.querySelector("small").textContent = `${KINDS[kind]}${is_running ? " · Running" : ""} · ${new Date(updated * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}${is_unsaved ? " · Not stored" : size && ` · ${size}`}`;
   return item;
 }
 

@@ -37,10 +37,11 @@ def build_dialog_value(
         summaries.sort(key=lambda summary: (not summary.is_unsaved, summary.updated))
         problem += " They are listed first, then the rest from the oldest on. Nothing is deleted unless you do it."
 
+    running_ids = {item.id for item in history.list_in_memory() if item.is_running}
     entries = []
     for summary in summaries[:_MAX_ENTRIES]:
         size = format_bytes(summary.size) if problem else ""
-        entries.append(summary._asdict() | {"size": size})
+        entries.append(summary._asdict() | {"size": size, "is_running": summary.id in running_ids})
     storage = _describe_storage(history, owner, settings)
     if lacks_owner_secret:
         storage += f" {SEPARATE_HISTORY_HINT}"

@@ -6,7 +6,7 @@ function render() {
   fill(element.querySelector(".content"), themed(props.value ?? ""));
   element.querySelector("[data-cannot]")?.dispatchEvent(new Event("abilities", { bubbles: true }));
   // The button that was pressed may have gone with the redraw.
-  if (focused && document.activeElement === document.body) [...element.querySelectorAll("select, button:not(details *)")].at(-1)?.focus({ preventScroll: true });
+  if (focused && document.activeElement === document.body) [...element.querySelectorAll("select:not(details:not([open]) *), button:not(details *)")].at(-1)?.focus({ preventScroll: true });
 }
 const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
 
