@@ -6,6 +6,8 @@ The answers stay in the working folder, so a second run asks nothing and only wr
 """
 
 import argparse
+import os
+import platform
 import shutil
 from pathlib import Path
 
@@ -19,6 +21,16 @@ COLUMNS = (
     "HuggingFaceTB/SmolVLM-500M-Instruct,budget=64",
 )
 MAX_BYTES = 1_500_000
+TITLE = "Recorded sample: does a larger model or a larger budget read small print better?"
+
+
+def describe_recording() -> str:
+    """Return the note that says where the answers come from."""
+    return (
+        f"These are real answers, recorded on the date above on the CPU of a {platform.system()} "
+        f"{platform.machine()} machine. "
+        "The files and questions are the Batch tab's example, so you can run the same batch with your own models."
+    )
 
 
 def main() -> None:
@@ -26,8 +38,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the answers are kept between runs")
     folder = parser.parse_args().folder
 
+    os.environ["VLMDEMO_DEVICE"] = "cpu"  # The note says so.
     result = vlmdemo.batch(
-        ASSETS / "examples" / "batch" / "questions.csv", out=folder, columns=COLUMNS, max_new_tokens=40
+        ASSETS / "examples" / "batch" / "questions.csv",
+        out=folder,
+        columns=COLUMNS,
+        max_new_tokens=40,
+        title=TITLE,
+        note=describe_recording(),
     )
     errors = [line["error"] for line in result["results"] if "error" in line]
     if errors:

@@ -175,7 +175,7 @@ def batch_key(values, fixture):
     (folder / "in").mkdir()
     (folder / "in" / CAT.name).write_bytes(CAT.read_bytes())
     unset = ["task", "metric", "limit", "encoding", "map", "files", "label_format", "date_order"]
-    unset += ["judge", "criteria", "reference"]
+    unset += ["judge", "criteria", "reference", "title", "note"]
     arguments = {"prompts": ["What?"], "sweep": False} | dict.fromkeys(unset)
     batch = make_batch(folder / "in", folder / "out", [make_column(values)], make_shared(values), arguments)
     list(batch.run(Engine(), SETTINGS))

@@ -21,7 +21,7 @@ def make_batch(
     """Read the questions from a folder or a table, and return a batch that has not run yet.
 
     `arguments` holds `sweep`, `prompts`, `task`, `metric`, `limit`, `encoding`, `map`, `files`, `label_format`,
-    `date_order`, `judge`, `criteria` and `reference`.
+    `date_order`, `judge`, `criteria`, `reference`, `title` and `note`.
     """
     if arguments["sweep"]:
         columns = [variant for column in columns for variant in expand_sweep(column)]
@@ -42,7 +42,17 @@ def make_batch(
         columns_have_prompts=all(column.prompt for column in add_reference(columns, arguments["reference"])),
     )
     questions, notes, _ = read_source(source, spec, out)
-    return Batch(questions, list(columns), options, out=out, source=str(source), spec=spec, notes=notes)
+    return Batch(
+        questions,
+        list(columns),
+        options,
+        out=out,
+        source=str(source),
+        spec=spec,
+        notes=notes,
+        title=arguments["title"],
+        note=arguments["note"],
+    )
 
 
 def _parse_role_map(role_map: Mapping[str, str] | Sequence[str] | None) -> dict[str, str]:

@@ -331,6 +331,8 @@ def batch(
     judge: str | None = None,
     criteria: str | None = None,
     reference: str | None = None,
+    title: str | None = None,
+    note: str | None = None,
     system: str = "",
     max_new_tokens: int | None = None,
     budget: int | str = "auto",
@@ -348,6 +350,8 @@ def batch(
 
     Without right answers, `judge` names a model that chooses between the columns' answers, by the `criteria` if there
     are any. `reference` is the spec of a column that the others are held against, and is added if it is new.
+
+    `title` and `note` are your own words for the top of the report. They stay with the batch until you give others.
 
     Return the `verdict` that compares the columns, the `winner`'s spec or None if nothing is settled, the `columns`'
     scores and costs, the `judge`'s checks or None, the `results`, the `notes` and the path of the `report`.

@@ -219,6 +219,8 @@ def _add_batch(commands: "_Commands") -> None:
     batch.add_argument(
         "--reference", metavar="COLUMN", help="measure agreement with this column, which is added if it is new"
     )
+    batch.add_argument("--title", metavar="TEXT", help="your own title for the report; later runs keep it")
+    batch.add_argument("--note", metavar="TEXT", help="your own note for the top of the report; later runs keep it")
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
 
 

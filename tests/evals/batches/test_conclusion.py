@@ -91,7 +91,9 @@ def test_settled_votes_lead_the_judge_and_agreement_and_outlive_a_rerun(run):
     result = run(reference="beta")
     assert result["winner"] == "beta"
     assert [column["wins"] for column in result["columns"]] == [0, vote_count]
-    assert summary.startswith('<div class="verdict" role="status"><p class="advice">By your votes, use beta.')
+    assert summary.startswith('<div class="headline"><header><h1 dir="auto">By your votes, use beta.</h1>')
+    assert f"Graded by {vote_count} blind votes; by the judge " in summary
+    assert "; by agreement with the reference column, beta<" in summary
     assert summary in Path(result["report"]).read_text(encoding="utf-8")
 
 

@@ -130,7 +130,7 @@ def test_a_batch_with_its_report(visit, url, script, browser, tmp_path):
     page.goto(me.downloaded(outcome.get_by_role("link", name="report.html"), tmp_path).as_uri())
     rows = page.locator("#grid tbody tr")
     expect(page.locator(".standings tbody tr")).to_contain_text(["50%", "50%"])
-    expect(page.locator("svg.chart")).to_have_count(2)
+    expect(page.locator("svg.chart")).to_have_count(0)  # The scores are equal.
     expect(rows.nth(1).locator("th")).to_contain_text("a&b (1).png<i>Who?Expected: dog")
     expect(rows.last).to_contain_text("was not uploaded")
     for at in (0, 2):

@@ -5,6 +5,7 @@ stay as they are until the next run, but the copies that `export_file` makes for
 """
 
 from collections.abc import Mapping
+from datetime import date
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -12,9 +13,10 @@ from typing import IO, Any, NamedTuple
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.reporting.conclusion import read_evidence
-from vlmdemo.evals.batches.reporting.report import ScoresSection, read_column_specs, replace_scores
+from vlmdemo.evals.batches.reporting.report import ScoresSection, list_column_specs, read_day, replace_scores
 from vlmdemo.evals.batches.reporting.standings import Standing, compute_standing, slim_line
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
+from vlmdemo.evals.batches.storage.foreword import change_foreword, read_foreword
 from vlmdemo.evals.batches.storage.grades import (
     Grade,
     GradeRecord,
@@ -75,11 +77,13 @@ class Scoreboard:
         self._cells_by_column: dict[str, list[_SlimCell]] = {}
         self._cached_standings: dict[str, _CachedStanding] = {}
 
-        report = folder.path / REPORT_HTML
-        if report.exists():  # Only the report knows of a column that has no lines yet.
-            self._cells_by_column = {spec: [] for spec in read_column_specs(report)}
         for line in folder.iter_lines():
             self._add_line(line)
+        report = folder.path / REPORT_HTML
+        self._day = read_day(report) if report.exists() else date.today()
+        if report.exists():  # Only the report knows of a column that has no lines yet.
+            specs = list_column_specs(report, self._cells_by_column)
+            self._cells_by_column = {spec: self._cells_by_column.get(spec, []) for spec in specs}
 
     @property
     def column_specs(self) -> list[str]:
@@ -105,7 +109,8 @@ class Scoreboard:
             standings.append(cached.standing)
             all_grades.update(column_grades)
         all_lines = [cell.line for cells in self._cells_by_column.values() for cell in cells]
-        return ScoresSection(standings, self.metric, all_grades, read_evidence(self._folder, all_lines))
+        evidence = read_evidence(self._folder, all_lines)
+        return ScoresSection(standings, self.metric, all_grades, evidence, self._day, read_foreword(self._folder))
 
     def _add_line(self, line: Line) -> None:
         if has_answer(line):
@@ -163,6 +168,15 @@ def store_grades(folder: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]
     except FolderBusy:
         raise UserError("The batch is running.") from None
     return GradingReceipt(stored, refused, scoreboard.compute_scores(grades).summary)
+
+
+def store_foreword(folder: ResultsFolder, title: str, note: str) -> None:
+    """Store the user's title and note with a batch that is not running."""
+    try:
+        with folder.lock():
+            change_foreword(folder, title, note)
+    except FolderBusy:
+        raise UserError("The batch is running.") from None
 
 
 def render_current_summary(folder: ResultsFolder) -> str:

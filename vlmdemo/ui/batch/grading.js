@@ -1,6 +1,7 @@
 /* global element, props, trigger, watch, Session */
 // Carries grades from the report's frame, which has no access to the page, to the server, and the outcome back.
-// Votes go the same way, with the `kind` "vote". So does the frame's request for pairs, with the `kind` "ballot".
+// Votes go the same way, with the `kind` "vote". So does the frame's request for pairs, with the `kind` "ballot",
+// and the report's title and note, with the `kind` "note".
 // A grade waits here until the server says that it is stored, so that it outlasts a lost reply, a rerun and a reload.
 const STORAGE = "vlmdemo-grades";
 const TYPING_PAUSE_MS = 500;
@@ -23,8 +24,8 @@ function readStorage() {
 }
 
 function count(grades) {
-  const votes = grades.filter(({ kind }) => kind === "vote").length;
-  const counts = [[grades.length - votes, "grade"], [votes, "vote"]].filter(([number]) => number);
+  const countKind = (noun) => grades.filter(({ kind }) => (kind ?? "grade") === noun).length;
+  const counts = ["grade", "vote", "note"].map((noun) => [countKind(noun), noun]).filter(([number]) => number);
   return counts.map(([number, noun]) => `${number} ${noun}${number === 1 ? "" : "s"}`).join(" and ");
 }
 
@@ -41,8 +42,9 @@ function show(news = {}) {
   }
   const batch = report.dataset.batch;
   const unsaved = waiting.filter((grade) => grade.batch === batch && !grade.kind);
-  const unsavedVoting = waiting.filter((grade) => grade.batch === batch && grade.kind);
-  report.contentWindow.postMessage({ grading: true, unsaved, unsavedVoting, ...(news.batch === batch ? news : {}) }, "*");
+  const unsavedVoting = waiting.filter((grade) => grade.batch === batch && ["vote", "ballot"].includes(grade.kind));
+  const unsavedForeword = waiting.find((grade) => grade.batch === batch && grade.kind === "note")?.change;
+  report.contentWindow.postMessage({ grading: true, unsaved, unsavedVoting, unsavedForeword, ...(news.batch === batch ? news : {}) }, "*");
 }
 
 function sendAfter(milliseconds) {

@@ -1,7 +1,8 @@
 """Stores the grades and votes that `grading.js` relays from a report's frame, and makes the reply.
 
 A request has changes by their ids. A grade's id is its answer's, and a vote's begins with "vote:". The id "ballot"
-changes nothing, and asks for the *ballot*: the next pairs to vote on, and how far the voting is.
+changes nothing, and asks for the *ballot*: the next pairs to vote on, and how far the voting is. The id "foreword"
+has the user's title and note.
 """
 
 from collections.abc import Mapping
@@ -9,20 +10,25 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.evals.batches.grading import render_current_summary, store_grades
+from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.grading import render_current_summary, store_foreword, store_grades
 from vlmdemo.evals.batches.preferences.voting import VotingState, read_voting_state, store_votes
+from vlmdemo.evals.batches.reporting.document import Foreword
 from vlmdemo.evals.batches.storage.results import RESULTS_JSONL, ResultsFolder
 from vlmdemo.evals.masking import make_names_pattern
 
 _VOTE_PREFIX = "vote:"
 _BALLOT_ID = "ballot"
+_FOREWORD_ID = "foreword"
 _MODEL_ID_FIELDS = ("model", "source", "served_model")
 
 
 def store_changes(folder: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """Store the changes, and return which were "stored" and "refused". After a UserError, all may be sent again."""
     votes = {change_id: change for change_id, change in changes.items() if change_id.startswith(_VOTE_PREFIX)}
-    grades = {change_id: changes[change_id] for change_id in changes if change_id not in (_BALLOT_ID, *votes)}
+    grades = {
+        change_id: changes[change_id] for change_id in changes if change_id not in (_BALLOT_ID, _FOREWORD_ID, *votes)
+    }
     reply: dict[str, Any] = {"stored": {}, "refused": {}}
     if grades:
         reply = store_grades(folder, grades)._asdict()
@@ -34,7 +40,16 @@ def store_changes(folder: ResultsFolder, changes: Mapping[str, Mapping[str, Any]
             reply["refused"][vote_id] = state.refused[0]
         else:
             reply["stored"][vote_id] = {}
-    if votes:
+    if _FOREWORD_ID in changes:
+        typed = changes[_FOREWORD_ID]
+        try:
+            foreword = Foreword.from_typed(str(typed.get("title", "")), str(typed.get("note", "")))
+        except UserError as error:
+            reply["refused"][_FOREWORD_ID] = str(error)
+        else:
+            store_foreword(folder, *foreword)
+            reply["stored"][_FOREWORD_ID] = {}
+    if votes or _FOREWORD_ID in changes:
         reply["summary"] = render_current_summary(folder)
     if _BALLOT_ID in changes:
         state = state or read_voting_state(folder)

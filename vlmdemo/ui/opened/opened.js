@@ -20,8 +20,10 @@ async function trigger(name, data) {
 
 (() => {
   const report = document.querySelector("iframe");
-  const isDark = matchMedia("(prefers-color-scheme: dark)").matches;
-  document.body.classList.toggle("dark", isDark);
+  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+  const applyTheme = () => document.body.classList.toggle("dark", prefersDark.matches);
+  prefersDark.addEventListener("change", applyTheme);
+  applyTheme();
   // It is loaded only now, or it could greet this page before anything listens.
   report.src = report.dataset.report;
 

@@ -140,8 +140,9 @@ def _describe_agreement(standing: Standing, agreement: ColumnAgreement, referenc
     if any(each.rule in ("marks", "document", "overlap") for each in comparisons):
         amount = f"over {plural(len(comparisons), 'answer')}"
     else:
-        unit = "field" if any(each.rule == "fields" for each in comparisons) else "answer"
-        amount = f"on {agreed:,.0f} of {plural(total, unit)}"
+        units = {"field" if each.rule == "fields" else "answer" for each in comparisons}
+        counted = plural(total, units.pop()) if len(units) == 1 else f"{total:,} fields and plain answers"
+        amount = f"on {agreed:,.0f} of {counted}"
     low, high = _format_share(score.low), _format_share(score.high)
     text = f"{standing.title} agrees with the reference {amount}: {_format_share(score.mean)}"
     if unsure_count := sum(each.least < each.most for each in comparisons):

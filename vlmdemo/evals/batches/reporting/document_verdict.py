@@ -28,7 +28,7 @@ _MIN_TABLE_GAP = 0.02  # A smaller lead in the table score is not worth a senten
 _MIN_SAVING_FACTOR = 1.1
 _FINDINGS_PER_COLUMN = 2
 
-_REFERENCE_NAMES = {
+REFERENCE_NAMES = {
     "file": "a file beside the input",
     "expected": "the table's expected text",
     "text layer": "the PDF's own text",
@@ -238,7 +238,7 @@ def _describe_references(converters: Sequence[_Converter]) -> str:
     """Say what the pages were held against, what was left out, and what counts as good enough."""
     first = converters[0]
     kinds = Counter(check.reference for check in first.checks.values())
-    sources = [f"{_REFERENCE_NAMES[kind]} for {plural(count, 'page')}" for kind, count in kinds.items()]
+    sources = [f"{REFERENCE_NAMES[kind]} for {plural(count, 'page')}" for kind, count in kinds.items()]
     sentences = [f"The reference was {', and '.join(sources)}."] if sources else []
     if "OCR layer" in kinds:
         sentences.append("An OCR layer is a weaker reference, since its own mistakes count against a model.")

@@ -18,30 +18,34 @@ from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.json_objects import format_value, walk_named_leaves
-from vlmdemo.core.units import format_money, format_size, plural
+from vlmdemo.core.units import format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint
-from vlmdemo.evals.batches.agreement import FREE_TEXT, read_comparison
+from vlmdemo.evals.batches.reporting.cell_texts import (
+    Json,
+    count_distinct_answers,
+    describe_agreement,
+    describe_provenance,
+    list_facts,
+    list_fields,
+    measure_disagreement,
+    show_expected,
+)
+from vlmdemo.evals.batches.reporting.redaction import Redactor
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.line_marks import parse_line_marks, rebuild_visuals, was_answered_on_closer_region
 from vlmdemo.evals.batches.storage.results import (
     Line,
-    get_visual_tokens,
     has_answer,
     is_conversion,
-    is_cut_in_reasoning,
     is_incomplete,
-    is_loop,
     is_search,
     is_unsure,
     list_files,
 )
 from vlmdemo.evals.documents.comparison import DocumentCheck
 from vlmdemo.evals.masking import make_names_pattern
-from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
-from vlmdemo.evals.scoring.text import normalize
 from vlmdemo.evals.spans import describe_spans
 from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.geometry import pick_evenly
@@ -71,10 +75,6 @@ _MAX_SAMPLED_FRAMES = 8
 _MAX_MARKED_FRAMES = 16
 
 _MAX_LISTED_NUMBERS = 30
-_MAX_FIRST_ANSWER_LENGTH = 200  # How much is shown of an answer that a closer look replaced.
-_PROVENANCE_FIELDS = ("revision", "served_model", "precision", "device", "budget", "seed", "box_format")
-
-Json = dict[str, Any]
 
 
 class FinishedCell(NamedTuple):
@@ -84,7 +84,11 @@ class FinishedCell(NamedTuple):
 
 
 def write_grid(
-    file: IO[str], cells: Sequence[FinishedCell], standings: Sequence[Standing], checkpoints: Mapping[str, Checkpoint]
+    file: IO[str],
+    cells: Sequence[FinishedCell],
+    standings: Sequence[Standing],
+    checkpoints: Mapping[str, Checkpoint],
+    redactor: Redactor,
 ) -> None:
     """Write all the blocks of the grid. The cells about one input must follow each other."""
     blocks = _BlockWriter(file)
@@ -97,12 +101,25 @@ def write_grid(
         picture_side = max(picture_side, _MIN_PAGE_SIDE)
     rows = []
     for _, group in groupby(cells, key=lambda cell: _name_input(cell.line)):
-        rows += _InputRowsBuilder(blocks, checkpoints).build_rows(list(group), column_specs, picture_side)
+        rows += _InputRowsBuilder(blocks, checkpoints, redactor).build_rows(list(group), column_specs, picture_side)
     # The blind view masks these names, which a fine-tuned model may give itself whatever its id is.
     aliases = {alias for checkpoint in checkpoints.values() if checkpoint.family for alias in checkpoint.family.aliases}
     titles = [standing.title for standing in standings]
     grid = {"columns": titles, "familyNames": make_names_pattern(aliases=aliases), "rows": rows}
+    redact_grid(grid, redactor)
     file.write(render_data_block("rows", grid))
+
+
+def redact_grid(grid: Json, redactor: Redactor) -> None:
+    """Take the addresses and local paths out of the grid's titles, names of files, errors and commands."""
+    grid["columns"] = [redactor.redact_names(title) for title in grid["columns"]]
+    for row in grid["rows"]:
+        row["file"] = " + ".join(redactor.redact_path(name) for name in row["file"].split(" + "))
+        for cell in filter(None, row["cells"]):
+            if cell.get("error"):
+                cell["error"] = redactor.redact_message(cell["error"])
+            if cell.get("command"):
+                cell["command"] = redactor.redact_command(cell["command"])
 
 
 def count_inputs(lines: Iterable[Line]) -> int:
@@ -134,8 +151,9 @@ class _BlockWriter:
 class _InputRowsBuilder:
     """Builds the rows about one input, and writes the blocks that they refer to."""
 
-    def __init__(self, blocks: _BlockWriter, checkpoints: Mapping[str, Checkpoint]) -> None:
+    def __init__(self, blocks: _BlockWriter, checkpoints: Mapping[str, Checkpoint], redactor: Redactor) -> None:
         self._blocks = blocks
+        self._redactor = redactor
         self._checkpoints = checkpoints
         # The frames of each clip that its cells show. The first is the row's thumbnail.
         self._frame_indices: dict[Media, set[int]] = defaultdict(lambda: {0})
@@ -164,8 +182,8 @@ class _InputRowsBuilder:
                 "file": _name_input(row_lines[0]),
                 "picture": picture,
                 "prompt": prompt,
-                "expected": " or ".join(_show_expected(answer) for answer in right_answers),
-                "answers": _count_distinct_answers(row_lines),  # The script sorts and filters by this count.
+                "expected": " or ".join(show_expected(answer) for answer in right_answers),
+                "answers": count_distinct_answers(row_lines),  # The script sorts and filters by this count.
                 "cells": [cells.get((prompt, spec)) for spec in column_specs],
             }
             if is_conversion(row_lines[0]):
@@ -173,7 +191,7 @@ class _InputRowsBuilder:
             if is_search(row_lines[0]) and right_answers:
                 row["expected"] = describe_spans(right_answers)
             if "compared" in row_lines[0]:
-                row["disagreement"] = _measure_disagreement(row_lines)
+                row["disagreement"] = measure_disagreement(row_lines)
             if more_pictures:
                 row["morePictures"] = more_pictures
             rows.append(row)
@@ -186,7 +204,7 @@ class _InputRowsBuilder:
             return {"error": line["error"], "score": line.get("correct")}
         cell = {
             "html": render_markdown(line["text"]),
-            "facts": _list_facts(line),
+            "facts": list_facts(line),
             "seconds": line["seconds"],
             "command": line["command"],
             "id": make_answer_id(line),
@@ -194,15 +212,16 @@ class _InputRowsBuilder:
             "score": line["grade"]["by_rule"] if "grade" in line else line.get("correct"),
             "given": line.get("given"),
             "rule": line.get("rule"),
-            "fields": _list_fields(line),
+            "fields": list_fields(line),
         }
         if "compared" in line:
-            cell["agreement"] = _describe_agreement(line)
+            cell["agreement"] = describe_agreement(line)
         if is_incomplete(line):
             cell["incomplete"] = True
         if is_unsure(line) or line.get("grade", {}).get("was_unsure"):
             cell["unsure"] = True
-        cell["made"] = self._blocks.add(_describe_provenance(line))  # The id of a block on how the answer was made.
+        provenance = self._redactor.redact_message(describe_provenance(line))
+        cell["made"] = self._blocks.add(provenance)  # The id of a block on how the answer was made.
         checkpoint = self._checkpoints.get(line["model"])
         if finished.media and checkpoint:
             cell |= self._draw_answer(finished, checkpoint)
@@ -215,7 +234,7 @@ class _InputRowsBuilder:
         line = finished.line
         visuals = rebuild_visuals(line, finished.media, checkpoint)
         grounded = parse_line_marks(line, visuals, checkpoint)
-        facts = _list_facts(line)
+        facts = list_facts(line)
         if grounded.assumed_format:
             facts.append(f"box format assumed: {grounded.assumed_format}")
         ground_truth = [mark for answer in line["expected"] for mark in parse_places(answer) or ()]
@@ -316,102 +335,6 @@ def _name_input(line: Line) -> str:
         parts.append(f"page {line['page']}")
     if line.get("asked_region"):
         parts.append(line["asked_region"])
-    return ", ".join(parts)
-
-
-def _show_expected(answer: str) -> str:
-    """Return a right answer in words. Boxes and points are only counted, since the picture shows them."""
-    places = parse_places(answer)
-    if places is not None:
-        return plural(len(places), "place")
-    expected_object = parse_object(answer)
-    if expected_object:
-        return "; ".join(f"{name}: {format_value(value)}" for name, value in walk_named_leaves(expected_object))
-    return answer
-
-
-def _count_distinct_answers(lines: Sequence[Line]) -> int:
-    """Return how many different answers a row has. If all are right, they count as one however they are worded."""
-    answers = [line for line in lines if has_answer(line)]
-    if all(line.get("correct") == 1 and not is_unsure(line) for line in answers):
-        return 1
-    return len({normalize(line["text"]) for line in answers})
-
-
-def _measure_disagreement(lines: Sequence[Line]) -> float:
-    """Return how far a row's answers are from the reference's. One that the rule is unsure of counts half."""
-    comparisons = [comparison for line in lines if (comparison := read_comparison(line))]
-    return sum(1 - (each.least + each.most) / (2 * each.total) for each in comparisons)
-
-
-def _describe_agreement(line: Line) -> Json:
-    """Return a label for how an answer stands to the reference's, the label's style, and what differs."""
-    comparison = read_comparison(line)
-    if comparison is None:
-        is_reference = line["column"] == line["compared"]["reference"]
-        label = "The reference" if is_reference else "Not counted: the reference has no answer"
-        return {"label": label, "style": "hint", "differences": []}
-    is_sure = comparison.least == comparison.most
-    style = "unsure"
-    if comparison.rule == FREE_TEXT:
-        label = "Free text, worded otherwise than the reference"
-    elif comparison.agreed == comparison.total:
-        label, style = ("Agrees", "hint") if is_sure else ("Probably agrees", "hint")
-    elif comparison.rule == "fields":
-        label = f"Differs in {comparison.total - comparison.agreed:,.0f} of {plural(comparison.total, 'field')}"
-    elif comparison.agreed:
-        label = f"Agreement {min(comparison.agreed, 0.99):.0%}"
-    else:
-        label = "Differs" if is_sure else "Probably differs"
-    return {"label": label, "style": style, "differences": comparison.differences}
-
-
-def _list_facts(line: Line) -> list[str]:
-    """Return the short facts that stand under an answer: its costs, and anything unusual about it."""
-    facts = [f"{line['seconds']:.1f} s"]
-    visual_tokens = get_visual_tokens(line)
-    if visual_tokens and not line.get("visual_tokens_estimated"):
-        facts.append(plural(visual_tokens, "visual token"))
-    elif line.get("prompt_tokens"):
-        facts.append(plural(line["prompt_tokens"], "prompt token"))
-    if line.get("cost") is not None:
-        facts.append(format_money(line["cost"]))
-    if search := line.get("search"):
-        facts.append(f"{plural(search['checked'], 'frame')} checked")
-        facts.append(f"catches events of {search['shortest_event_s']:g} s or longer")
-    if "judged" in line:
-        facts.append("the rule was unsure, so the judge graded it")
-
-    closer = line.get("closer")
-    if closer and was_answered_on_closer_region(line):
-        facts.append(f"at first: {closer['first_text'][:_MAX_FIRST_ANSWER_LENGTH]}")
-    elif closer:
-        facts.append("first answer kept")
-
-    if is_cut_in_reasoning(line):
-        facts.append("cut off while reasoning: raise the answer length")
-    elif is_loop(line):
-        facts.append("repeated itself")
-    elif line["finish"] != "stop":
-        facts.append("cut off")
-    return facts
-
-
-def _list_fields(line: Line) -> list[Json]:
-    """Return an answer's extracted fields, with their scores if they have any."""
-    if line.get("field_scores"):
-        return line["field_scores"]
-    return [
-        {"name": name, "given": format_value(value)}
-        for name, value in walk_named_leaves(line.get("data") or {})
-        if name
-    ]
-
-
-def _describe_provenance(line: Line) -> str:
-    """Return the weights, settings and library versions that made an answer, as one text."""
-    parts = [f"{name.replace('_', ' ')} {line[name]}" for name in _PROVENANCE_FIELDS if line.get(name)]
-    parts += [f"{library} {version}" for library, version in line["versions"].items()]
     return ", ".join(parts)
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from html import escape, unescape
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from urllib.parse import urlsplit
 
@@ -19,6 +20,7 @@ _ADDRESS = re.compile(r"\bhttps?://(?!huggingface\.co/)[^\s'\"<>]*[^\s'\"<>.,;:)
 # The folders of an absolute path in a sentence. A folder's name may have a few words, if it has no dot.
 _FOLDER_NAME = r"(?:[^\s/\\'\"]+|[\w-]+(?: [\w()-]+){1,3})"
 _FOLDERS = re.compile(rf"(?<![^\s'\"(=@])(?:~|[A-Za-z]:|\\)?[/\\](?:{_FOLDER_NAME}[/\\]+)+(?=[^\s/\\])")
+_TAG = re.compile(r"(<[^>]*>)")
 _PATH_FLAGS = ("--settings", "--files")
 _MODEL_FLAGS = ("--model", "--column", "--reference", "--judge")
 _MIN_KEY_LENGTH = 8  # A shorter value, such as "none", is a placeholder and may be an ordinary word.
@@ -57,6 +59,18 @@ class Redactor:
             text = text.replace(f"{folder}{os.sep}", "")
         text = re.sub(rf"{re.escape(str(Path.home()))}(?![\w-])", "~", text) if Path.home().name else text
         return _FOLDERS.sub("", text)
+
+    def redact_html(self, html: str) -> str:
+        """Return HTML of our own making, with each text between its tags redacted as a message."""
+        parts = []
+        for part in _TAG.split(html):
+            if part.startswith("<"):
+                parts.append(self.redact_names(part))
+                continue
+            text = unescape(part)
+            redacted = self.redact_message(text)
+            parts.append(part if redacted == text else escape(redacted))
+        return "".join(parts)
 
     def redact_command(self, command: str) -> str:
         """Return a `vlmdemo` command that names files and models as a reader may see them. Prompts stay whole."""

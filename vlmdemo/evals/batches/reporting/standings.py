@@ -27,6 +27,7 @@ Z_95 = 1.96  # 95% of a normal distribution lies within this many standard devia
 # The fields of a line that `compute_standing` and the grades read, apart from those that `slim_line` derives.
 _QUESTION_FIELDS = ("key", "column", "file", "files", "page", "prompt", "asked_page", "asked_region", "expected")
 _RESULT_FIELDS = ("error", "model_failed", "correct", "unsure", "field_scores", "metric", "cer", "compared")
+_MODEL_FIELDS = ("source",)
 _GRADER_FIELDS = ("grade", "judged")
 _DOCUMENT_FIELDS = ("task", "reference", "table_score", "lost_numbers", "invented_numbers", "findings")
 _COST_FIELDS = ("seconds", "weights_bytes", "cost", "prompt_tokens", "visual_tokens_estimated")
@@ -109,6 +110,8 @@ class Standing(NamedTuple):
     cost_per_thousand: float | None  # In dollars, for a thousand answers.
     is_conversion: bool  # Whether the task was to convert pages to Markdown.
     page_checks: dict[QuestionKey, PageCheck]  # For each converted page that had a reference.
+    has_plain_answers: bool  # Whether any question that was scored asks for something other than fields.
+    source: str | None  # What the model's name stands for, if it has an entry in the settings.
 
     @property
     def lost_numbers(self) -> int | None:
@@ -166,6 +169,10 @@ def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         cost_per_thousand=None if mean_cost is None else 1000 * mean_cost,
         is_conversion=any(is_conversion(line) for line in lines),
         page_checks={page: _read_page_check(line) for page, line in scored_lines.items() if line.get("reference")},
+        has_plain_answers=any(
+            not line.get("field_scores") and _count_expected_fields(line) == 1 for line in scored_lines.values()
+        ),
+        source=answers[0].get("source") if answers else None,
     )
 
 
@@ -190,7 +197,7 @@ def compute_wilson_interval(scores: Sequence[float], weights: Sequence[int] | No
 
 def slim_line(line: Line) -> Line:
     """Return a copy with only what a standing and a grade need, which takes a fraction of the memory."""
-    names = _QUESTION_FIELDS + _RESULT_FIELDS + _GRADER_FIELDS + _DOCUMENT_FIELDS + _COST_FIELDS
+    names = _QUESTION_FIELDS + _RESULT_FIELDS + _GRADER_FIELDS + _DOCUMENT_FIELDS + _COST_FIELDS + _MODEL_FIELDS
     slim = {name: line[name] for name in names if name in line}
     if has_answer(line):
         slim["text"] = ""  # The field's presence marks the line as an answer.

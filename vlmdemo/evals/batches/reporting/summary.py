@@ -9,7 +9,9 @@ from html import escape
 
 from vlmdemo.core.units import format_bytes, format_money
 from vlmdemo.evals.batches.reporting.agreement_verdict import format_agreement
-from vlmdemo.evals.batches.reporting.conclusion import Evidence, list_verdicts
+from vlmdemo.evals.batches.reporting.conclusion import Evidence
+from vlmdemo.evals.batches.reporting.document import render_models
+from vlmdemo.evals.batches.reporting.headline import list_terms
 from vlmdemo.evals.batches.reporting.judge_summary import render_judge_summary
 from vlmdemo.evals.batches.reporting.offers import list_offers, render_offers
 from vlmdemo.evals.batches.reporting.standings import Standing
@@ -24,6 +26,7 @@ _COST_AXES = {
     "visual_tokens": "Visual tokens",
     "cost_per_thousand": "Dollars for 1,000 answers",
 }
+_MIN_COST_SPREAD = 1.1  # A chart is drawn only if the highest cost is this many times the lowest.
 
 
 def format_figures(standing: Standing, metric: str | None, evidence: Evidence) -> dict[str, str]:
@@ -74,18 +77,22 @@ def format_field_figures(standing: Standing) -> dict[str, str]:
     }
 
 
-def render_summary(standings: Sequence[Standing], metric: str | None, evidence: Evidence) -> str:
-    """Return the HTML of the verdict, the tables and the charts."""
+def render_summary(
+    standings: Sequence[Standing], metric: str | None, evidence: Evidence, verdicts: Sequence[Verdict]
+) -> str:
+    """Return the HTML of the verdicts, the licences, the tables and the charts."""
     figures = [format_figures(standing, metric, evidence) for standing in standings]
     field_figures = [format_field_figures(standing) for standing in standings]
     plotted = [standing for standing in standings if standing.score and standing.seconds]
     charts = [_render_cost_chart(plotted, attribute, metric) for attribute in _COST_AXES]
-    verdicts = list_verdicts(standings, evidence, is_brief=True)
     footnote = "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
+    if any(charts):
+        footnote = f"The line joins the columns that nothing cheaper beats. {footnote}"
     if plotted:
-        footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
+        footnote = f"Scores come with 95% intervals. {footnote}"
     return (
         "".join(_render_verdict(verdict) for verdict in verdicts)
+        + render_models(list_terms(standings))
         + (render_votes_summary(evidence.votes, standings) if evidence.votes else "")
         + render_judge_summary(evidence.judge)
         + render_offers(list_offers(standings, evidence))
@@ -150,7 +157,7 @@ def _render_figure(text: str) -> str:
 
 
 def _render_cost_chart(standings: Sequence[Standing], cost_attribute: str, metric: str | None) -> str:
-    """Return a chart of score against one kind of cost, or "" if no column has that cost."""
+    """Return a chart of score against one kind of cost, or "" if the columns do not differ in both."""
     series = []
     points = []
     for standing in standings:
@@ -161,7 +168,9 @@ def _render_cost_chart(standings: Sequence[Standing], cost_attribute: str, metri
             interval = (100 * score.low, 100 * score.high)
             series.append(Series(standing.title, line=(), marked=point, interval=interval))
             points.append(point)
-    if not series:
+    costs = [cost for cost, _ in points]
+    scores = {round(score) for _, score in points}
+    if len(scores) < 2 or max(costs) < _MIN_COST_SPREAD * min(costs):
         return ""
     cost_axis = Axis(_COST_AXES[cost_attribute])
     score_axis = Axis(_get_score_title(standings[0], metric), "%", maximum=100)

@@ -308,7 +308,8 @@ def _describe_result(contender: _Contender) -> str:
     right = sum(score.right for score in contender.scores)
     total = sum(score.total for score in contender.scores)
     if standing.fields:
-        score_text = f"got {right:,.0f} of {total:,} fields right ({contender.share:.0%})"
+        unit = "fields and plain answers" if standing.has_plain_answers else "fields"
+        score_text = f"got {right:,.0f} of {total:,} {unit} right ({contender.share:.0%})"
     elif all(score.share in (0, 1) for score in contender.scores):
         score_text = f"got {right:,.0f} of {total:,} right ({contender.share:.0%})"
     else:

@@ -43,6 +43,7 @@ from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsFields, c
 from vlmdemo.evals.batches.running.served_model import fetch_served_model
 from vlmdemo.evals.batches.running.stored_marks import reread_marks
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
+from vlmdemo.evals.batches.storage.foreword import change_foreword, read_foreword
 from vlmdemo.evals.batches.storage.grades import GradeStore, make_answer_id
 from vlmdemo.evals.batches.storage.judgements import read_docket, write_docket
 from vlmdemo.evals.batches.storage.outputs import OutputFiles, save_embedded_pictures
@@ -83,6 +84,8 @@ class Batch:
     spec: BatchSpec = field(default_factory=BatchSpec)  # Not to be confused with a column's `spec`, which is text.
     notes: list[str] = field(default_factory=list)  # On how the source was read. The run adds its own at the end.
     show_path: Callable[[Question], str] = _show_full_path  # Names the file in the command that repeats a cell.
+    title: str | None = None  # The user's own, for the report. None keeps the stored one, as for `note`.
+    note: str | None = None
 
     resumed_count: int = 0  # The number of cells that an earlier run had finished.
     set_aside_count: int = 0  # The number of answers from earlier runs that this one does not ask for.
@@ -132,6 +135,7 @@ class Batch:
             stored = StoredAnswers(folder)
             self._grades = GradeStore(folder, {column.spec for column in self.columns})
             OutputFiles(folder).check_writable(self._list_output_names(), Path(self.source))
+            change_foreword(folder, self.title, self.note)
             judge = yield from self._prepare_judge(engine, folder)
             self.questions = save_embedded_pictures(self.questions, self.out)
             cells = yield from plan_cells(self.questions, self.columns, settings)
@@ -301,7 +305,10 @@ class Batch:
 
         self._warn_of_doubtful_answers(lines)
         self.evidence = read_evidence(folder, lines)
-        details = RunDetails(self.total, self._make_command(), self.notes, self._warnings)
+        command = self._make_command()
+        details = RunDetails(
+            self.total, command, self.notes, self._warnings, read_foreword(folder), self._list_folders()
+        )
         with (
             outputs.write(REPORT_HTML) as draft,
             draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
@@ -359,6 +366,11 @@ class Batch:
             else:
                 checkpoints[checkpoint.id] = checkpoint
         return checkpoints
+
+    def _list_folders(self) -> list[Path]:
+        """Return the folders from which the report names the files."""
+        source = Path(self.source).absolute()
+        return [self.spec.files or (source if source.is_dir() else source.parent)]
 
     def _make_command(self) -> str:
         """Return the command that repeats the whole batch, with each budget as the number that it came to."""

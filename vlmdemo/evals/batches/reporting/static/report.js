@@ -2,6 +2,8 @@
 (() => {
   const NO_COMMAND = "No command repeats this answer alone: a picture stands inside its text, and vlmdemo ask puts pictures first.";
   const MAX_THUMBNAILS = 4;
+  const MARKED_PICTURE_SIDE = 240;
+  const COLUMN_COLOURS = ["#e69f00", "#56b4e9", "#cc79a7", "#f0e442", "#d55e00", "#0072b2"];
   const block = (id) => JSON.parse(document.getElementById(id).textContent);
   const { columns, rows, familyNames } = block("rows");
   const arePages = rows.some((row) => row.isPage); // that were converted to Markdown
@@ -50,8 +52,56 @@
     return { ...tiles, title, name: row.file, input: drawing.picture, view: pictures, small: pictures, layers: [...tiles.layers, ...drawing.marks] };
   }
 
-  async function sketch(canvas, scene) {
-    const [width, height] = scene.canvas.map((side) => Math.max(8, (side * 96) / Math.max(...scene.canvas)));
+  const isClip = (drawing) => "frames" in block(drawing.scene);
+  const isExpected = (layer) => layer.name === "Expected";
+  const hasOwnMarks = (drawing) => drawing.marks.some((layer) => !isExpected(layer) && layer.shapes.length);
+  const colourAt = (position) => COLUMN_COLOURS[position % COLUMN_COLOURS.length];
+
+  // Returns a scene with the expected marks on a still picture, and each column's in its colour, or null if it has none.
+  function combineMarks(row, picture, hiddenColumns) {
+    const drawings = grading.order(row).map((at) => {
+      const cell = row.cells[at];
+      return cell && drawingsOf(row, cell).find((each) => each.picture === picture && each.marks.length && !isClip(each));
+    });
+    const first = drawings.find(Boolean);
+    if (!first) return null;
+    const layers = drawings.flatMap((drawing, position) => {
+      if (!drawing || hiddenColumns.has(position)) return [];
+      const colour = colourAt(position);
+      const own = drawing.marks.filter((layer) => !isExpected(layer));
+      return own.map((layer) => ({ ...layer, colour, shapes: layer.shapes.map((shape) => ({ ...shape, colour })) }));
+    });
+    return { ...sceneOf(row, first, ""), layers: [...first.marks.filter(isExpected), ...layers] };
+  }
+
+  // Adds a picture to a row's head, and returns a function that draws its marks again.
+  function addPicture(parent, row, picture, hiddenColumns) {
+    if (!combineMarks(row, picture, hiddenColumns)) {
+      add(parent, "img", { src: block(picture)[0], alt: "" });
+      return () => {};
+    }
+    const canvas = add(parent, "canvas", { className: "sketch" });
+    const draw = () => sketch(canvas, combineMarks(row, picture, hiddenColumns), MARKED_PICTURE_SIDE);
+    draw();
+    return draw;
+  }
+
+  // Adds the legend of a column's marks, which also shows and hides them on the row's pictures.
+  function addMarksSwitch(place, position, hiddenColumns, redraw) {
+    const label = Object.assign(document.createElement("label"), { className: "own-marks" });
+    const box = add(label, "input", { type: "checkbox", checked: true });
+    add(label, "i").style.background = colourAt(position);
+    label.append("Its marks");
+    box.onchange = () => {
+      if (box.checked) hiddenColumns.delete(position);
+      else hiddenColumns.add(position);
+      redraw();
+    };
+    place.prepend(label);
+  }
+
+  async function sketch(canvas, scene, longSide = 96) {
+    const [width, height] = scene.canvas.map((side) => Math.max(8, (side * longSide) / Math.max(...scene.canvas)));
     Object.assign(canvas, { width: 2 * width, height: 2 * height, style: `width:${width}px` });
     const mark = scene.layers.flatMap((layer) => layer.shapes).find((shape) => shape.span && "mark" in shape);
     const time = mark ? mark.times?.at(-1) ?? (mark.span[0] + mark.span[1]) / 2 : 0;
@@ -98,7 +148,8 @@
     // An error may name its model.
     if (cell.error) return add(place, "p", { className: "problem", textContent: grading.blind() ? "No answer" : cell.error });
     const [reply, drawings] = [add(place, "div", { className: "reply" }), drawingsOf(row, cell)];
-    const sketched = drawings.find((drawing) => drawing.marks.length) ?? (grading.blind() ? null : drawings[0]);
+    // The row's head has the marks on still pictures. On a clip, each column may have marked another frame.
+    const sketched = drawings.find((drawing) => hasOwnMarks(drawing) && isClip(drawing));
     if (sketched && !open && !row.isPage) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, sketched, columns[at]));
     grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
     if (cell.agreement && !grading.blind()) fillAgreement(add(reply, "div", { className: "agreement" }), cell.agreement);
@@ -112,7 +163,7 @@
     for (const [index, drawing] of drawings.entries()) {
       const viewer = add(reply, "vlm-viewer");
       viewer.setAttribute("link", `row ${rows.indexOf(row)} input ${index}`);
-      viewer.toggleAttribute("brief", "frames" in block(drawing.scene));
+      viewer.toggleAttribute("brief", isClip(drawing));
       viewer.setAttribute("scene", JSON.stringify(sceneOf(row, drawing, columns[at])));
       add(reply, "p", { className: "hint", textContent: block(drawing.notes).join(" ") });
     }
@@ -127,9 +178,10 @@
     const head = add(line, "th", { scope: "row" });
     const pictures = row.isPage ? [] : picturesOf(row).filter(Boolean);
     // A blind grader cannot open a row, and so needs all its pictures here.
-    const thumbnails = grading.blind() ? pictures : pictures.slice(0, MAX_THUMBNAILS);
+    const hiddenColumns = new Set(); // The positions of those whose marks are switched off.
+    const thumbnails = pictures.filter((picture, at) => grading.blind() || at < MAX_THUMBNAILS || combineMarks(row, picture, hiddenColumns));
     const strip = pictures.length > 1 ? add(head, "div", { className: "thumbnails" }) : head;
-    for (const picture of thumbnails) add(strip, "img", { src: block(picture)[0], alt: "" });
+    const redraws = thumbnails.map((picture) => addPicture(strip, row, picture, hiddenColumns));
     if (thumbnails.length < pictures.length) add(strip, "span", { className: "hint", textContent: `and ${pictures.length - thumbnails.length} more` });
     add(head, "b", { textContent: row.file });
     add(head, "p", { dir: "auto", textContent: row.prompt });
@@ -140,6 +192,10 @@
       const place = add(line, "td");
       place.dataset.column = titles()[position];
       fillCell(place, row, row.cells[at], at, open);
+      const drawings = row.cells[at] && !row.isPage ? drawingsOf(row, row.cells[at]) : [];
+      if (drawings.some((drawing) => hasOwnMarks(drawing) && !isClip(drawing))) {
+        addMarksSwitch(place, position, hiddenColumns, () => redraws.forEach((redraw) => redraw()));
+      }
     });
     line.onclick = ({ target }) => {
       if (grading.blind()) target.matches("th img") && target.classList.toggle("large");
@@ -176,8 +232,6 @@
   if (rows.some((row) => "disagreement" in row)) form.sort.add(new Option("disagreement with the reference", "reference", true, true), 0);
   if (arePages) document.querySelector("#grid").className = "pages";
   else document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
-  const dark = location.hash ? location.hash === "#dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  document.documentElement.classList.toggle("dark", dark);
   Object.assign(form, { oninput: ({ target }) => (choose(), grading.changed(target)), onsubmit: () => false });
   more.onclick = extend;
   new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && extend()).observe(more);
