@@ -134,5 +134,5 @@ def test_only_a_chart_on_which_the_columns_differ_is_drawn(batch):
     assert not any("Visual tokens" in chart for chart in charts)
 
     lines = batch.lines()
-    FOLDER.rewrite("results.jsonl", [line | {"visual_tokens": 100 * line["seed"]} for line in lines])
+    FOLDER.rewrite("results.jsonl", [line | {"visual_tokens": 100 * int(line["column"][-1])} for line in lines])
     assert any("Visual tokens" in chart for chart in re.findall("<svg.*?</svg>", render_current_summary(FOLDER)))
