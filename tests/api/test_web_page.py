@@ -234,8 +234,10 @@ def test_the_command_writes_a_conversion_and_a_search(run, fake_server):
     assert "<title>Find the moment: a cat · clip.mp4</title>" in html
 
 
-def test_a_repeated_answer_is_written_while_its_files_are_unpacked(run):
-    assert run(f"--repeat={DATA / 'formats/3/search.vlmdemo'}", "--html=again.html")[0] == 0
+def test_a_repeated_answer_is_written_while_its_files_are_unpacked(run, fake_server):
+    stage_search(fake_server, Path("clip.mp4"))
+    status, err = run(f"--repeat={DATA / 'formats/3/search.vlmdemo'}", "--html=again.html")
+    assert status == 0, err
     assert len(pictures(Path("again.html").read_text(encoding="utf-8"))) > 1
 
 
