@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.scripted_engine import QWEN
-from tests.support import CAT, conversation_of, picture_of, user
+from tests.support import CAT, DATA, conversation_of, picture_of, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
@@ -24,6 +24,7 @@ from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
 from vlmdemo.ui.tiles.cards import LineupModel, render_lineup
 from vlmdemo.ui.tiles.slots import MAX_SLOTS, Slots
+from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import Visitor
 
 GUEST = {"x-forwarded-for": "192.0.2.1"}
@@ -157,6 +158,13 @@ def test_a_region_is_suggested_at_the_size_that_a_centre_crop_keeps(settings_onl
     html = render_suggestions(layout_settings, layout_settings.plan(picture_of((672, 336))), can_trim=False)
     assert "576 tokens, sharp up to 336 × 336 px" in html
     assert "budget" not in html
+
+
+def test_a_document_over_the_page_limit_opens_with_its_first_pages():
+    tab = SimpleNamespace(_settings=Settings(max_pages=1))
+    pages, note = TilesTab._open_first_pages(tab, Visitor(), DATA / "inputs/two_pages.pdf")
+    assert [page.page for page in pages] == [1]
+    assert "Choose later ones in Chat" in note
 
 
 def test_a_prompt_is_promised_only_for_a_model_that_the_visitor_may_run():

@@ -110,7 +110,7 @@ def _fit_reading_budget(room: _Room) -> ChosenBudget:
     if not largest_tokens or room.fits("released"):
         return ChosenBudget("released")
     budget = room.find_largest_budget(1, largest_tokens)
-    text = f"Auto chose a budget of {budget:,}, since the model's default does not fit {room.limit}."
+    text = f"The budget is {budget:,}, since full detail does not fit {room.limit}."
     return ChosenBudget(budget, (Note("settings", f"{text} Small text may be lost."),))
 
 
@@ -127,5 +127,5 @@ def _fit_frames_budget(room: _Room, device_kind: str) -> ChosenBudget:
         text = f"Auto raised the budget from {usual_budget:,} to {budget:,}, to fit the frames."
     else:
         budget = room.find_largest_budget(usual_budget, budget)
-        text = f"Auto chose a budget of {budget:,} for the frames, since more does not fit {room.limit}."
+        text = f"The budget is {budget:,} for the frames, since more does not fit {room.limit}."
     return ChosenBudget(budget, (Note("settings", text),))

@@ -14,7 +14,6 @@ import gradio as gr
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
-from vlmdemo.core.units import plural
 from vlmdemo.families.other.measured import MeasuredGeometry
 from vlmdemo.media import Media, TooManyPages, open_media
 from vlmdemo.ui.chat.tab import ChatTab
@@ -150,7 +149,7 @@ class TilesTab:
             return visitor.open_file(path, self._settings), ""
         except TooManyPages:
             limit = self._settings.max_pages
-            note = f"The menu has the first {plural(limit, 'page')} of {path.name}. Choose later ones in Chat."
+            note = f"The menu stops at page {limit:,} of {path.name}. Choose later ones in Chat."
             return visitor.open_file(path, self._settings, pages=(range(1, limit + 1),)), note
 
     def _apply_pick(self, event: TabEvent, choices: TilesChoices) -> None:

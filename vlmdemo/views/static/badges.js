@@ -65,33 +65,43 @@ const Badges = (() => {
     return box.map((at, side) => at + step[side % 2]);
   }
 
-  const overlap = (one, other) => [0, 1].every((axis) => one[axis] < other[axis + 2] && other[axis] < one[axis + 2]);
+  // Whether two boxes share more than an edge.
+  const overlap = (one, other) => [0, 1].every((axis) => one[axis] + 1 < other[axis + 2] && other[axis] + 1 < one[axis + 2]);
+
+  function shorten(text) {
+    const letters = [...text];
+    return letters.length > LONGEST_LABEL ? letters.slice(0, LONGEST_LABEL - 1).join("") + "…" : text;
+  }
 
   // Each label has a `text`, a `colour`, its shape's `box`, and the `side` of that on which it goes. One that finds no
   // free place is left out, unless it `isWanted` because the user points at it.
-  function draw(pen, labels, { picture, pictureBox, room, fontSize }) {
+  function draw(pen, labels, { picture, pictureBox, room, fontSize, isInspected }) {
     Object.assign(pen, { font: `600 ${fontSize}px system-ui, sans-serif`, textBaseline: "middle" });
-    const taken = [];
-    const covered = [];
-    const paint = (text, colour, [left, top, right, bottom]) => {
+    const isBlank = (place) => !coversPrint(place, picture, pictureBox);
+    const paint = ({ text, colour }, [left, top, right, bottom]) => {
       Object.assign(pen, { fillStyle: colour }).fillRect(left, top, right - left, bottom - top);
       Object.assign(pen, { fillStyle: "#000000" }).fillText(text, left + fontSize * 0.35, top + (bottom - top) * 0.54);
     };
-    for (const label of labels) {
-      const letters = [...label.text];
-      const text = letters.length > LONGEST_LABEL ? letters.slice(0, LONGEST_LABEL - 1).join("") + "…" : label.text;
-      const places = listPlaces(label, pen.measureText(text).width + fontSize * 0.7, fontSize * 1.35)
-        .map((place) => moveInto(place, room))
-        .filter((place) => label.side !== "beside" || !overlap(place, label.box.map((at, side) => at + (side < 2 ? 1 : -1))));
-      const free = places.find((place) => !taken.some((other) => overlap(place, other)) && !coversPrint(place, picture, pictureBox));
+    const badges = labels.map((label) => {
+      const text = shorten(label.text);
+      const places = listPlaces(label, pen.measureText(text).width + fontSize * 0.7, fontSize * 1.35).map((place) => moveInto(place, room));
+      return { ...label, text, places: places.filter((place) => label.side !== "beside" || !overlap(place, label.box)) };
+    });
+    // Crops' numbers that are scattered over different corners look untidy, so they wait until someone looks closely.
+    const showsCropNumbers = isInspected || badges.every(({ side, places }) => side !== "inside" || isBlank(places[0]));
+
+    const taken = [];
+    const forced = [];
+    for (const badge of badges.filter(({ side }) => showsCropNumbers || side !== "inside")) {
+      const free = badge.places.find((place) => !taken.some((other) => overlap(place, other)) && isBlank(place));
       if (free) {
         taken.push(free);
-        paint(text, label.colour, free);
-      } else if (label.isWanted && places.length) {
-        covered.push([text, label.colour, places[0]]);
+        paint(badge, free);
+      } else if (badge.isWanted && badge.places.length) {
+        forced.push(badge);
       }
     }
-    for (const badge of covered) paint(...badge);
+    for (const badge of forced) paint(badge, badge.places[0]);
   }
 
   return { draw };

@@ -1,5 +1,5 @@
 // Draws a scene (see scene.py) on a canvas. `view` says where and when:
-// { x(), y(): original to canvas; unit: a line's width; zoom, time, frame, group; isOn(layer); lit: a set of marks; pointed: a mark; load(url) }
+// { x(), y(): original to canvas; unit: a line's width; zoom, time, frame, group; isOn(layer); lit: a set of marks; pointed: a mark; isInspected; load(url) }
 const Paint = (() => {
   const FINEST_CELL = 7; // pixels; denser token lines would hide the picture
 
@@ -154,7 +154,7 @@ const Paint = (() => {
       }
     }
     pen.globalAlpha = 1;
-    if (labels.length) Badges.draw(pen, labels, { picture, pictureBox: toBox(picturePlace), room: toBox(view.drawing), fontSize: 5.5 * view.unit });
+    if (labels.length) Badges.draw(pen, labels, { picture, pictureBox: toBox(picturePlace), room: toBox(view.drawing), fontSize: 5.5 * view.unit, isInspected: view.isInspected });
   }
 
   const droppedOf = (drawn) => drawn.layers.find((layer) => layer.dropped)?.shapes[0].values;

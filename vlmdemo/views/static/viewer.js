@@ -47,7 +47,10 @@ class Viewer extends HTMLElement {
       [this.#focus, this.#openingZoom] = [focus, 1];
       if (!fresh) this.#zoom = 1;
     }
-    this.stage.style.aspectRatio = Math.max(0.62, Math.min(scene.canvas[0] / scene.canvas[1], 3));
+    // A wide region of a tall page needs no tall view.
+    const [left, top, right, bottom] = scene.region?.box ?? [0, 0, 0, 1];
+    const aspect = Math.max(scene.canvas[0] / scene.canvas[1], Math.min((right - left) / (bottom - top), 1.5));
+    this.stage.style.aspectRatio = Math.max(0.62, Math.min(aspect, 3));
     this.stage.ariaLabel = `${scene.name}, with ${scene.layers.map((layer) => layer.name).join(", ")}`;
     this.showScene();
     if (scene.region?.span && String(before?.region?.span) !== String(scene.region.span)) this.player.seek(scene.region.span[0]);
@@ -213,6 +216,7 @@ class Viewer extends HTMLElement {
       });
     }
     on("pointerleave", (event) => event.pointerType === "mouse" && (this.#point(null), this.picker.choice || this.stage.blur()));
+    for (const name of ["focus", "blur"]) on(name, this.redraw);
     on("keydown", (event) => {
       if (!(event.ctrlKey || event.metaKey) && this.picker.key(event)) return event.preventDefault();
       const tool = { "+": "in", "=": "in", "-": "out", 0: "fit" }[event.key];
@@ -322,6 +326,7 @@ class Viewer extends HTMLElement {
       frame: player.frame,
       group: Math.floor(player.frame / (scene.perGroup ?? 1)),
       zoom: Math.max(1, this.#zoom / this.#openingZoom),
+      isInspected: pen.canvas !== this.canvas || Boolean(this.#probe) || this.stage.matches(":focus-visible"), // also in a PNG
       pointed: this.#probe && Paint.markAt(scene, this.#probe, 8 * this.#pixel, { isOn: this.isOn, time: player.shownTime })?.mark,
       ...{ unit, load, isOn: this.isOn, lit: this.#lit },
     };
