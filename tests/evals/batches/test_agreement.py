@@ -153,7 +153,7 @@ def test_pages_with_other_numbers_are_no_replacement():
 
 @pytest.mark.parametrize(("reference", "count"), [(f"{SMOLVLM},budget=320", 6), (SMOLVLM, 7)])
 def test_the_reference_stays_one_column_in_a_sweep(batch, reference, count):
-    unset = "task metric limit encoding map files label_format date_order judge criteria"
+    unset = "task metric limit encoding map files label_format date_order judge criteria title note"
     arguments = dict.fromkeys(unset.split()) | {"prompts": [CATS], "sweep": True, "reference": reference}
     columns = make_batch(Path("in"), Path("out"), [Column(SMOLVLM)], Options(), arguments).columns
     assert len(columns) == count
