@@ -74,9 +74,9 @@ def print_speeds(visitor: Visitor, four_bit: bool) -> None:
     flags = ["--budget", BUDGET, "--max-new-tokens", ANSWER_TOKENS]
     if four_bit:
         flags.append("--4bit")
-    visitor.page.get_by_label("4-bit").first.set_checked(four_bit)
     visitor.budget(BUDGET)
     visitor.setting("Answer length", ANSWER_TOKENS)
+    visitor.page.get_by_label("4-bit").first.set_checked(four_bit)
     visitor.attach(CAT)
     visitor.ask(QUESTION)
 

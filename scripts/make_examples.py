@@ -1,10 +1,11 @@
-"""Draw the invoice, the ticket, the chart and the clip in assets/examples."""
+"""Draw the invoice, the ticket, the chart and the two clips in assets/examples."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import av
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 FOLDER = Path(__file__).parents[1] / "assets" / "examples"
 INK = "#1b1f24"
@@ -12,6 +13,9 @@ GREY = "#667085"
 LIGHT_GREY = "#d0d5dd"
 BLUE = "#0072b2"
 YELLOW = "#ffd43b"
+
+SLIDES = ("coffee.png", "rocket.jpg", "chelsea.png", "coins.png")
+SLIDE_SECONDS = 2
 
 
 def draw_text(
@@ -97,11 +101,18 @@ def draw_ball_frame(time_s: float) -> Image.Image:
     return image.reduce(2)
 
 
-def write_clip(path: Path, seconds: int = 5, fps: int = 24) -> None:
+def draw_slide_frame(time_s: float) -> Image.Image:
+    """Draw a frame of a slide show that zooms slowly into each photograph."""
+    index, shown_s = divmod(time_s, SLIDE_SECONDS)
+    with Image.open(FOLDER / SLIDES[int(index)]) as photo:
+        return ImageOps.fit(photo.convert("RGB"), (640, 360), bleed=0.02 * shown_s)
+
+
+def write_clip(path: Path, draw_frame: Callable[[float], Image.Image], seconds: int, fps: int = 24) -> None:
     with av.open(path, "w", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("libx264", fps, width=640, height=360, pix_fmt="yuv420p")
         for index in range(seconds * fps):
-            frame = av.VideoFrame.from_image(draw_ball_frame(index / fps))
+            frame = av.VideoFrame.from_image(draw_frame(index / fps))
             container.mux(stream.encode(frame))
         container.mux(stream.encode())  # This flushes the encoder.
 
@@ -110,7 +121,8 @@ def main() -> None:
     draw_invoice().save(FOLDER / "invoice.png", optimize=True)
     draw_ticket().save(FOLDER / "ticket.png", optimize=True)
     draw_chart().save(FOLDER / "chart.png", optimize=True)
-    write_clip(FOLDER / "ball.mp4")
+    write_clip(FOLDER / "ball.mp4", draw_ball_frame, seconds=5)
+    write_clip(FOLDER / "slides.mp4", draw_slide_frame, seconds=SLIDE_SECONDS * len(SLIDES))
 
 
 if __name__ == "__main__":

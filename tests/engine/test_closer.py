@@ -111,7 +111,7 @@ def look_at_page_two():
 
 
 def test_the_page_and_the_command_name_what_was_looked_at(look_at_page_two):
-    assert "two_pages.pdf, page 2" in render_closer_look(look_at_page_two, None).partition('class="hint"')[2]
+    assert "two_pages.pdf, page 2" in render_closer_look(look_at_page_two, None).partition("</figure>")[0]
     assert "two_pages.pdf, page 2" in describe_closer_looks(look_at_page_two.answer)[1]
     assert make_answer_record(look_at_page_two)["closer"]["name"] == "two_pages.pdf, page 2"
 

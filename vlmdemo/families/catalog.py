@@ -14,6 +14,8 @@ from vlmdemo.families.shape import DecoderShape, TowerShape
 
 FAMILIES: tuple[Family, ...] = (qwen3_vl.FAMILY, molmo2.FAMILY, idefics3.FAMILY, isaac.FAMILY)
 
+DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"  # The smallest release that gives the layout of a page.
+
 # The bytes that one parameter takes.
 _BFLOAT16_BYTES = 2
 _FLOAT32_BYTES = 4
@@ -179,7 +181,7 @@ RELEASES: tuple[Release, ...] = (
         million_parameters=8462.1,
         auto=AutoBudget(cpu=169, mps=5 * 169, cuda=17 * 169),  # In whole tiles, as for SmolVLM.
     ),
-    replace(_build_smolvlm("granite-docling-258M", _GRANITE_165M, 257.5), id="ibm-granite/granite-docling-258M"),
+    replace(_build_smolvlm("granite-docling-258M", _GRANITE_165M, 257.5), id=DOCUMENT_MODEL),
     _build_isaac("0.2-1B", _QWEN3_600M, 1268.4),
     _build_isaac("0.2-2B-Preview", _QWEN3_2B, 2567.3),
     _build_isaac("0.1", _QWEN3_2B, 2567.3),

@@ -25,6 +25,7 @@ from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.navigation.navigation import Navigation
+from vlmdemo.ui.owner_advice import register_owner_check
 from vlmdemo.ui.parts.history.history_dialog import create_history_dialog
 from vlmdemo.ui.parts.status.status import create_status_line
 from vlmdemo.ui.server import manual, page_html, pages, static_files, urls
@@ -121,6 +122,7 @@ def build(settings: Settings, uploads: Uploads) -> App:
     call_limiter = CallLimiter(max_calls_per_caller)
     with picker.use_page_menu(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as blocks:
         _add_components(blocks, services)
+        register_owner_check(blocks, lambda: picker.is_menu_open)
         add_endpoints(engine, picker, settings, call_limiter)
 
     # Gradio is not to limit how many of an event run at once: the engine's scheduler decides who uses the device, and

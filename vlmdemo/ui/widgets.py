@@ -16,6 +16,8 @@ from typing import Any
 
 import gradio as gr
 
+from vlmdemo.ui.owner_advice import word_for_visitor
+
 InputValues = dict[Any, Any]  # what a handler receives: the value of each input, keyed by its component
 Updates = dict[Any, Any]  # what a handler returns: the new value of some outputs, keyed by their components
 
@@ -79,9 +81,9 @@ def combine_triggers(*triggers: Any) -> Any:
 
 def warn(message: object) -> None:
     """Show a pop-up warning on the page whose event is being handled."""
-    gr.Warning(escape(str(message)), duration=_WARNING_DURATION_S)
+    gr.Warning(escape(word_for_visitor(str(message))), duration=_WARNING_DURATION_S)
 
 
 def render_problem(message: object) -> str:
     """Return an error message as a paragraph of HTML."""
-    return f'<p class="problem" role="alert">{escape(str(message))}</p>'
+    return f'<p class="problem" role="alert">{escape(word_for_visitor(str(message)))}</p>'

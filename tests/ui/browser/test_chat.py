@@ -166,9 +166,10 @@ def test_reasoning_is_folded_away(me, tiny_model):
     expect(me.part("reasoning")).to_be_visible()
 
 
-def test_an_example_runs_and_stills_are_announced(me, tiny_model):
+def test_stills_are_announced(me, tiny_model):
     me.choose(tiny_model("isaac"))
-    me.page.get_by_role("button", name="What animal comes out of the burrow?").click()
+    me.attach(EXAMPLES / "bunny.mp4")
+    me.send("What animal comes out of the burrow?")
     expect(me.part("notes")).to_contain_text("timed stills")
     expect(me.tiles).to_contain_text("bunny.mp4")
     source = me.part("media").locator("video").evaluate("video => video.src")

@@ -77,6 +77,8 @@ def test_a_pdf_is_read_stopped_resumed_and_downloaded(app, model_server, visit, 
 def test_a_clip_is_not_offered_the_task(app, visit):
     me = visit(app)
     task = me.page.locator("#tasks [value=markdown]")
+    expect(task).to_be_hidden()
+    me.box.fill("A thought")
     expect(task).to_be_visible()
     me.attach(EXAMPLES / "ball.mp4")
     expect(task).to_be_hidden()

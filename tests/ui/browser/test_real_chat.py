@@ -66,9 +66,9 @@ def test_a_clip_with_smolvlm2(visit, url):
 
 def test_an_answer_in_4bit(visit, url):
     me = visit(url)
-    me.page.get_by_label("4-bit").check()
     me.budget(64)
     me.setting("Answer length", 12)
+    me.page.get_by_label("4-bit").check()
     me.attach(CAT)
     assert "cat" in me.ask("What animal is this?").lower()
     expect(me.part("facts")).to_contain_text("4-bit")

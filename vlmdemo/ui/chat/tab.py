@@ -30,6 +30,7 @@ from vlmdemo.ui.parts.selector.selector import build_selector_value, create_sele
 from vlmdemo.ui.parts.tabs.conversation_display import ConversationIds
 from vlmdemo.ui.parts.tabs.conversation_tab import ConversationTab
 from vlmdemo.ui.parts.tabs.event import TabEvent
+from vlmdemo.ui.parts.transcript.examples import Example, choose_example_model
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import Updates, combine_triggers, create_static_html
@@ -40,6 +41,7 @@ _AUTO_HINT = (
     '<p class="hint">On Auto, answers are greedy, except that a Thinking model takes its maker’s settings. '
     "The length follows the model and the task.</p>"
 )
+_FOUR_BIT_HINT = "Takes less memory, and may answer less well"
 _READY_STATUS = "Ready for your question"
 # Where the model uses every core, prefetching waits this long, so that the browser can draw the tile view first.
 _PREFETCH_DELAY_S = 0.4
@@ -54,15 +56,14 @@ class ChatTab(ConversationTab):
 
     def __init__(self, services: Services, address_field: gr.Textbox) -> None:
         super().__init__(services, address_field)
-        self._add_toolbar()
         with gr.Row(elem_id="workspace"):
             conversation_column = gr.Column(scale=3, min_width=340, elem_id="talking")
             with gr.Column(scale=2, min_width=320, elem_id="seeing"):
                 self._add_tile_view()
         with conversation_column:
+            self._add_toolbar()
             ids = ConversationIds(transcript="transcript", tasks="tasks", message="message")
             self.add_conversation_components(ids, _WELCOME, _PLACEHOLDER)
-            self._add_answer_settings()
         self._add_listeners()
 
     # Building the tab.
@@ -72,8 +73,7 @@ class ChatTab(ConversationTab):
         with gr.Row(elem_id="toolbar"):
             initial_value = build_selector_value(self.picker, Visitor(), self.picker.default_model, four_bit)
             self.selector = create_selector(initial_value)
-            four_bit_checkbox = gr.Checkbox(four_bit, label="4-bit", container=False, elem_id="four-bit")
-            self.control_components["four_bit"] = four_bit_checkbox
+            self._add_answer_settings()
 
     def _add_tile_view(self) -> None:
         with gr.Row(elem_id="seeing-head"):
@@ -87,6 +87,9 @@ class ChatTab(ConversationTab):
     def _add_answer_settings(self) -> None:
         with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
             self.control_components |= controls.add_option_controls()
+            self.control_components["four_bit"] = gr.Checkbox(
+                self.settings.four_bit, label="4-bit", info=_FOUR_BIT_HINT, elem_id="four-bit"
+            )
             with gr.Row(elem_id="answer-presets"):
                 create_static_html(_AUTO_HINT)
                 self._makers_settings_button = gr.Button("Use the maker’s settings", size="sm")
@@ -147,6 +150,16 @@ class ChatTab(ConversationTab):
         self.picker.check_allowed(model)
         _update_column(event.item, model=model, four_bit=bool(event.controls["four_bit"]))
         super().apply_page_settings(event)
+
+    def prepare_for_example(self, event: TabEvent, example: Example) -> Updates:
+        """Switch to the model that the example's card names, if it names one."""
+        previous_model = event.item.conversation.columns[0].model
+        model = choose_example_model(example, previous_model, self.picker)
+        if model is None or model == previous_model:
+            return {}
+        event.tab_state.model = model
+        _update_column(event.item, model=model)
+        return self._draw_selector(event)
 
     def show_item(
         self, event: TabEvent, add_back_step: bool = False, keep_controls: bool = False, replaced_id: str = ""

@@ -28,6 +28,9 @@ addEventListener("change", (event) => {
   opener.dispatchEvent(new Event("change", { bubbles: true }));
 }, true);
 
+// The paper clip is replaced once a file is attached, and would take the focus with it.
+addEventListener("change", ({ target }) => target.matches?.(".message-box input[type=file]") && window.vlmdemo.refocus(), true);
+
 // Gradio reports typing on `keypress`, which pasting and Backspace do not fire.
 addEventListener("input", ({ target }) => {
   if (target.dataset.testid === "textbox" && !target.closest(".message-box")) target.dispatchEvent(new KeyboardEvent("keypress"));

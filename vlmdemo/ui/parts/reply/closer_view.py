@@ -1,7 +1,7 @@
-"""A closer look as the page shows it: the regions where the model looked, and each answer with its cost.
+"""A closer look as the page shows it: the enlarged region, beside the answers from before and after.
 
 In a closer look, the model first answers about the whole picture, then about a few regions of it, and one of those
-answers is kept.
+answers is kept. The other regions, their places on the picture and the cost are folded away.
 """
 
 from html import escape
@@ -11,6 +11,7 @@ from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Closer
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
+from vlmdemo.ui.server.urls import VIEW_SIDE, make_thumbnail_url
 from vlmdemo.views.scene import AnnotationShape, convert_box_to_points, make_layer, pick_colour
 
 _MAX_ANSWER_LENGTH = 240  # characters
@@ -27,16 +28,34 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
             return f"<ol>{_render_look('First look', exchange.closer_start.first_answer)}</ol>"
         return ""
 
-    viewer = _render_regions(closer, layout_settings)
-    summary = (
-        f"It looked closer at <bdi>{escape(closer.input_name)}</bdi>. "
-        f"{plural(closer.visual_tokens, 'visual token')} in all."
+    shown_number = closer.kept or 1  # if the first look was kept, the first region stands beside it
+    region = closer.regions[shown_number - 1]
+    first_look = _render_look("First look", closer.answers[0], is_kept=closer.kept == 0)
+    name = "Your box" if closer.chosen else "Closer look"
+    closer_look = _render_look(name, closer.answers[shown_number], is_kept=closer.kept > 0)
+    return (
+        f'<div class="looks"><figure><img src="{make_thumbnail_url(region, VIEW_SIDE)}" alt="The enlarged region">'
+        f"<figcaption>Enlarged from <bdi>{escape(closer.input_name)}</bdi></figcaption></figure>"
+        f"<ol>{first_look}{closer_look}</ol></div>{_render_details(closer, layout_settings)}"
     )
+
+
+def _render_details(closer: Closer, layout_settings: LayoutSettings | None) -> str:
+    """Return the fold that has the whole picture with its boxes, the answer for each box, and the cost."""
+    items = []
+    for index, answer in enumerate(closer.answers[1:]):
+        swatch = f'<i style="background:{pick_colour(index)}"></i>'
+        items.append(_render_look(f"{swatch}Box {index + 1}", answer, is_kept=closer.kept == index + 1))
+    hint = f"All the looks took {plural(closer.visual_tokens, 'visual token')}."
     if not closer.chosen:  # the model found the regions, and the visitor did not draw one
-        summary += " The one kept is the surest, counting those that agree with it."
+        hint += " The one kept is the surest, counting those that agree with it."
     if layout_settings:
-        summary += "<span data-last> To look elsewhere, move a box or draw one.</span>"
-    return f'{viewer}<div><ol>{_render_looks(closer)}</ol><p class="hint">{summary}</p></div>'
+        hint += "<span data-last> To look elsewhere, move a box or draw one.</span>"
+    viewer = _render_regions(closer, layout_settings)
+    return (
+        '<details><summary>Where it looked</summary><div class="places">'
+        f'{viewer}<div><ol>{"".join(items)}</ol><p class="hint">{hint}</p></div></div></details>'
+    )
 
 
 def _render_regions(closer: Closer, layout_settings: LayoutSettings | None) -> str:
@@ -57,23 +76,11 @@ def _render_regions(closer: Closer, layout_settings: LayoutSettings | None) -> s
     return render_viewer(picture, [layer], brief=True, layout_settings=layout_settings, movable=is_movable)
 
 
-def _render_looks(closer: Closer) -> str:
-    """Return a list item for the first answer, and one for that on each region."""
-    first_answer, *region_answers = closer.answers
-    items = [_render_look("First look", first_answer, is_kept=closer.kept == 0)]
-    for number, answer in enumerate(region_answers, 1):
-        swatch = f'<i style="background:{pick_colour(number - 1)}"></i>'
-        name = "Your box" if closer.chosen else f"Closer look {number}"
-        items.append(_render_look(swatch + name, answer, is_kept=closer.kept == number))
-    return "".join(items)
-
-
 def _render_look(heading: str, answer: Answer, is_kept: bool = False) -> str:
-    """Return a list item with the beginning of an answer and its cost. `heading` is HTML."""
-    cost = plural(answer.started.visual_tokens if answer.started else 0, "visual token")
+    """Return a list item with the beginning of an answer. `heading` is HTML."""
     text = " ".join(answer.text.split()) or "(no answer)"
     if len(text) > _MAX_ANSWER_LENGTH:
         text = text[:_MAX_ANSWER_LENGTH] + "…"
     kept_class = " class=kept" if is_kept else ""
     kept_label = " · <b>kept</b>" if is_kept else ""
-    return f'<li{kept_class}><small>{heading} · {cost}{kept_label}</small><p dir="auto">{escape(text)}</p></li>'
+    return f'<li{kept_class}><small>{heading}{kept_label}</small><p dir="auto">{escape(text)}</p></li>'

@@ -46,6 +46,20 @@ const Reply = (() => {
     setTimeout(() => (button.textContent = button.label), 1200);
   }
 
+  // A table of fields is copied as rows of a name and a value with a tab between, which a spreadsheet takes as cells.
+  function readShownText(reply) {
+    const rows = [...reply.querySelectorAll("[data-html=answer] .field-table tbody tr")];
+    if (rows.length) return rows.map((row) => [row.cells[0], row.cells[1]].map(writeCell).join("\t")).join("\n");
+    return reply.querySelector("[data-html=answer] > .verbatim")?.textContent ?? reply.parts.raw;
+  }
+
+  function writeCell({ textContent }) {
+    const text = textContent.replace(/\s+/g, " ").trim();
+    const isFormula = /^[=+@-]/.test(text) && !/^[+-][\d.,]+$/.test(text);
+    if (isFormula) return `'${text}`;
+    return text.includes('"') ? `"${text.replaceAll('"', '""')}"` : text;
+  }
+
   function showOdds(token) {
     document.querySelector("#odds")?.remove();
     for (const word of document.querySelectorAll(".tokens .pointed")) word.classList.remove("pointed");
@@ -77,7 +91,7 @@ const Reply = (() => {
       if (view) ask(reply, { view: button.ariaPressed === "true" ? "" : view, token: null, relative: false });
       else if (button?.matches("[data-relative]")) attend(reply, reply.querySelector(".tokens [aria-current]"), !isRelative(reply));
       else if (button?.matches(".under > .more")) button.ariaExpanded = reply.classList.toggle("unfolded");
-      else if (keep === "copy") copy(button, reply.querySelector("[data-html=answer] > .verbatim")?.textContent ?? reply.parts.raw);
+      else if (keep === "copy") copy(button, readShownText(reply));
       else if (keep) saveFile(new Blob([reply.parts.marks], { type: "application/json" }), "marks.json");
       else look(target.closest("[data-word]"));
     });

@@ -14,6 +14,7 @@ from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag
 from vlmdemo.core.errors import FileError
 from vlmdemo.engine.answer import Answer, Progress
 from vlmdemo.families.documents.markdown import write_markdown
+from vlmdemo.ui.owner_advice import word_for_visitor
 from vlmdemo.ui.parts.reply.answer_view import PROSE_VIEW, AnswerView, get_view
 from vlmdemo.ui.parts.reply.body import render_body
 from vlmdemo.ui.parts.reply.buttons import render_action_buttons, render_next_step_button, render_view_buttons
@@ -115,7 +116,7 @@ def _render_player_part(exchange: Exchange, body: str, figures: str) -> str:
 
 def _explain_error(conversation: Conversation, turn: int, exchange: Exchange) -> str:
     """Return an answer's error, with a hint where Undo would help."""
-    error = exchange.error
+    error = word_for_visitor(exchange.error)
     if exchange.error_type is FileError:
         error += " To go on, undo the message that holds it."
     if exchange.answer.finish == "error":
@@ -141,7 +142,7 @@ def _list_notes(exchange: Exchange, can_ask_again: bool) -> list[str]:
         texts.append(exchange.page_problem)
     texts.append(explain_lone_tag(answer))
     offers_continue = can_ask_again and exchange.can_continue
-    length_setting = "Answer length in the settings below"
+    length_setting = "Answer length in the settings"
     texts.append(explain_cut_answer(answer, length_setting, offers_continue))
     return [text for text in texts if text]
 

@@ -17,7 +17,7 @@ function render() {
   for (const part of ["summary", "memory", "table"]) fill(find("." + part), view[part]);
   element.closest("#toolbar")?.classList.toggle("fixed", view.fixed);
   for (const part of element.querySelectorAll("[data-owner]")) part.hidden = !view.open;
-  Object.assign(element.closest("[role=tabpanel]"), { cannot: view.cannot }).dispatchEvent(new Event("abilities"));
+  Object.assign(element.closest("[role=tabpanel]"), { cannot: view.cannot, examples: view.examples }).dispatchEvent(new Event("abilities"));
   if (focused) find(`tr[data-model="${CSS.escape(focused)}"] button`)?.focus();
   if (view.reply?.request !== request) return;
   find("dialog").ariaBusy = false;

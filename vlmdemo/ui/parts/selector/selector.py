@@ -18,6 +18,7 @@ from vlmdemo.families.other import OTHER
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.model_picker import ModelPicker, describe_strengths
 from vlmdemo.ui.parts.camera.camera import explain_no_live_mode
+from vlmdemo.ui.parts.transcript.examples import list_chat_examples
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import create_widget
 from vlmdemo.views.summary import format_precision
@@ -47,20 +48,19 @@ def build_selector_value(picker: ModelPicker, visitor: Visitor, model: str, four
         "warning": picker.pool.device.warning if is_owner else "",  # not escaped, since the browser sets it as text
         "open": is_owner,  # shows the form for typing another model
         "fixed": has_fixed_precision(model),  # the 4-bit checkbox does not apply
-        "cannot": missing_abilities,  # hides those tasks and examples, and the camera's Live mode
+        "cannot": missing_abilities,  # hides those tasks, and the camera's Live mode
+        "examples": list_chat_examples(model, picker) if chosen else {},
     }
 
 
 def _explain_missing_abilities(model: str) -> dict[str, str]:
-    """Return the reason for each task that a model cannot do, and under "closer" why it cannot look closer."""
+    """Return the reason for each task that a model cannot do."""
     checkpoint = resolve(model)
     reasons = {}
     for task in TASKS:
         reason = checkpoint.why_not(task)
         if reason:
             reasons[task] = reason
-    if checkpoint.why_no_attention:
-        reasons["closer"] = f"It {checkpoint.why_no_attention}."
     return reasons
 
 

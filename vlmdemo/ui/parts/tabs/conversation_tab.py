@@ -27,7 +27,7 @@ from vlmdemo.ui.parts.message_box.drafts import build_question, locate_files, re
 from vlmdemo.ui.parts.reply.clips import choose_more_frames
 from vlmdemo.ui.parts.tabs.conversation_display import ConversationDisplay
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
-from vlmdemo.ui.parts.transcript.examples import CLOSER_EXAMPLE_BUDGET, EXAMPLES
+from vlmdemo.ui.parts.transcript.examples import CLOSER_EXAMPLE_BUDGET, EXAMPLES, Example
 from vlmdemo.ui.parts.transcript.pacing import pace_redraws
 from vlmdemo.ui.parts.viewers.viewers import make_media_key
 from vlmdemo.ui.widgets import Updates, add_listener
@@ -103,6 +103,10 @@ class ConversationTab(ConversationDisplay):
         errors = self.collect_task_errors(item, question)
         if len(errors) == len(item.conversation.columns):
             raise errors[0]
+
+    def prepare_for_example(self, event: TabEvent, example: Example) -> Updates:
+        """Change what an example needs changed, just before it is asked."""
+        return {}
 
     def collect_task_errors(self, item: Item, question: Turn) -> list[UserError]:
         """Return an error for each column that cannot do a question's task."""
@@ -252,14 +256,16 @@ class ConversationTab(ConversationDisplay):
         """Ask one of the examples. The example of a closer look runs on a small budget, with `closer` turned on."""
         example = EXAMPLES[index]
         conversation = event.item.conversation
+        updates = self.prepare_for_example(event, example)
         self._ask(event, example.draft, example.task)
+        updates |= self._set_task_after_question(event)
         if example.ability != "closer":
-            return {}
+            return updates
 
         # The control shows the example's budget, and gets its previous value back in `start_new_conversation`.
         budget_text = str(CLOSER_EXAMPLE_BUDGET)
         event.item.state.example_budget = (budget_text, event.controls["budget"])
-        updates = self.set_controls(event, {"budget": budget_text})
+        updates |= self.set_controls(event, {"budget": budget_text})
         conversation.shared = replace(conversation.shared, budget=CLOSER_EXAMPLE_BUDGET)
 
         # An exchange that has a request is run with it, so `closer` applies to this answer and not to later ones.

@@ -67,14 +67,22 @@ function render() {
   for (const item of begins && acted ? list.querySelectorAll(".editing") : []) edit(item, false);
   if (begins) acted = false;
   for (const button of element.querySelectorAll("footer button")) button.disabled = busy;
+  if (!comparing && begins && !other) chat.scrollIntoView({ block: "nearest" }); // a phone may be down at the tile view
   if (comparing && begins) [...list.querySelectorAll(".exchange:not(.later-page)")].at(-1).scrollIntoView({ block: "nearest", behavior: "smooth" });
   else if (!comparing && following && count) requestAnimationFrame(() => follow(scroller, list.lastElementChild));
 }
 
-// To the end, but not so far that the picture of its marks pushes the answer's last lines out of view.
+// Scroll to the end, but not so far that a figure under the answer pushes its last lines out of view.
+// A closer look or a search makes sense only with its question and picture, so those stay in view too.
 function follow(scroller, item) {
-  const end = item?.querySelector("[data-html=viewers]:not(:empty)")?.getBoundingClientRect().top ?? Infinity;
-  scroller.scrollTop = Math.min(scroller.scrollHeight, scroller.scrollTop + end - scroller.getBoundingClientRect().top - 70);
+  if (!item) return;
+  const offsetOf = (part) => scroller.scrollTop + part.getBoundingClientRect().top - scroller.getBoundingClientRect().top;
+  const marks = item.querySelector("[data-html=viewers]:not(:empty)");
+  const limits = [scroller.scrollHeight];
+  if (marks) limits.push(offsetOf(marks) - 70);
+  const figure = item.querySelector(":is([data-html=closer], [data-html=search]):not(:empty)");
+  if (figure) limits.push(Math.max(offsetOf(item) - 12, offsetOf(figure) - scroller.clientHeight / 2));
+  scroller.scrollTop = Math.min(...limits);
 }
 
 // An edit that is being typed outlasts a reload, such as the one that follows a lost connection.
@@ -149,11 +157,12 @@ addEventListener("region", ({ target, detail: { closer, ...region } }) => {
   });
 });
 
-// The first six that the model can do. Only the selector knows which those are.
+// A chat's selector says which examples suit the model. A comparison keeps the plain ones that show at first.
 function showExamples() {
-  const cards = [...find(".examples").children];
-  const able = cards.filter(({ dataset: { needs } }) => !needs || (tab.cannot && !(needs in tab.cannot))).slice(0, 6);
-  for (const card of cards) card.hidden = !able.includes(card);
+  for (const card of tab.examples ? find(".examples").children : []) {
+    card.hidden = !(card.dataset.at in tab.examples);
+    card.querySelector("small").textContent = tab.examples[card.dataset.at] ?? "";
+  }
 }
 tab.addEventListener("abilities", showExamples);
 Reply.listen(element, (reply, request) =>
