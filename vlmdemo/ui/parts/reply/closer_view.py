@@ -4,6 +4,7 @@ In a closer look, the model first answers about the whole picture, then about a 
 answers is kept. The other regions, their places on the picture and the cost are folded away.
 """
 
+import math
 from html import escape
 
 from vlmdemo.chat.exchange import Exchange
@@ -28,7 +29,7 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
             return f"<ol>{_render_look('First look', exchange.closer_start.first_answer)}</ol>"
         return ""
 
-    shown_number = closer.kept or 1  # if the first look was kept, the first region stands beside it
+    shown_number = _choose_shown_look(closer)
     region = closer.regions[shown_number - 1]
     first_look = _render_look("First look", closer.answers[0], is_kept=closer.kept == 0)
     name = "Your box" if closer.chosen else "Closer look"
@@ -38,6 +39,18 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
         f"<figcaption>Enlarged from <bdi>{escape(closer.input_name)}</bdi></figcaption></figure>"
         f"<ol>{first_look}{closer_look}</ol></div>{_render_details(closer, layout_settings)}"
     )
+
+
+def _choose_shown_look(closer: Closer) -> int:
+    """Return the index in `closer.answers` of the region to enlarge.
+
+    It is the smallest of those that gave the kept answer, since its print is the easiest to check. If none did, it is
+    the smallest of all.
+    """
+    areas = {number: math.prod(region.size) for number, region in enumerate(closer.regions, 1)}
+    kept_text = closer.answers[closer.kept].text
+    agreeing_numbers = [number for number in areas if closer.answers[number].text == kept_text]
+    return min(agreeing_numbers or areas, key=lambda number: areas[number])
 
 
 def _render_details(closer: Closer, layout_settings: LayoutSettings | None) -> str:
