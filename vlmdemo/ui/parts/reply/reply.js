@@ -32,6 +32,17 @@ const Reply = (() => {
     for (const part of heated ? ["viewers", "answer"] : []) node.querySelector(`[data-html=${part}]`).scrollIntoView({ block: "nearest" });
     node.querySelector("details").hidden = !parts.reasoning;
     node.querySelector(".under > .more").hidden = !parts.views;
+    if (parts.actions?.includes("data-keep")) showFirstMoment(node);
+  }
+
+  // Once a search has its answer, the player shows what it found, unless the visitor has moved it.
+  function showFirstMoment(node) {
+    const moment = node.querySelector("[data-html=search] [data-play]");
+    const viewer = node.querySelector("[data-html=search] vlm-viewer");
+    if (!moment || viewer?.player?.time !== 0 || viewer.hasShownMoment) return;
+    const [start, end] = moment.dataset.play.split(",").map(Number);
+    viewer.hasShownMoment = true;
+    viewer.share({ playing: false, time: (start + end) / 2 });
   }
 
   function fillParts(node, parts) {
