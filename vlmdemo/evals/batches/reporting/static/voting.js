@@ -30,7 +30,7 @@ function Voting(rows, familyNames, { add, block }) {
   const footer = add(view, "footer");
   const choiceButtons = CHOICES.map(({ outcome, label, keyLabel }) => addButton(footer, label, keyLabel, () => vote(outcome)));
   // A vote that is not stored must stay in sight once the view is closed.
-  const problemInReport = add(document.querySelector("body > header"), "p", { className: "problem", role: "alert" });
+  const problemInReport = add(document.querySelector(".summary > .state, body > header"), "p", { className: "problem", role: "alert" });
 
   function addButton(parent, label, keyLabel, action) {
     const button = add(parent, "button", { type: "button", textContent: label });
