@@ -107,7 +107,7 @@ def test_a_batch_waits_out_a_busy_server_and_shows_the_money(engine, fake_server
     assert main(["batch", str(tmp_path / "t.csv"), *flags]) == 0
     assert "Correct 100%" in (said := " ".join(capsys.readouterr().out.split()))
     assert "Cost of 1,000 $2.05" in said
-    assert "Dollars for 1,000 answers" in (tmp_path / "out/report.html").read_text()
+    assert "<td>$2.05</td>" in (tmp_path / "out/report.html").read_text()
 
 
 def test_fields_go_as_a_response_format(engine, fake_server):

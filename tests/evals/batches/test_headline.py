@@ -133,6 +133,8 @@ def test_only_a_chart_on_which_the_columns_differ_is_drawn(batch):
     charts = re.findall("<svg.*?</svg>", render_current_summary(FOLDER))
     assert not any("Visual tokens" in chart for chart in charts)
 
-    lines = batch.lines()
-    FOLDER.rewrite("results.jsonl", [line | {"visual_tokens": 100 * int(line["column"][-1])} for line in lines])
-    assert any("Visual tokens" in chart for chart in re.findall("<svg.*?</svg>", render_current_summary(FOLDER)))
+    costs = {"far,seed=1": {"visual_tokens": 100, "cost": 0.01}, "far,seed=2": {"visual_tokens": 200, "cost": 0.02}}
+    FOLDER.rewrite("results.jsonl", [line | costs[line["column"]] for line in batch.lines()])
+    charts = "".join(re.findall("<svg.*?</svg>", render_current_summary(FOLDER)))
+    assert "Visual tokens" in charts
+    assert "Dollars for 1,000 answers" in charts
