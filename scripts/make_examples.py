@@ -1,4 +1,4 @@
-"""Draw the invoice, the ticket, the chart and the two clips in assets/examples."""
+"""Draw the invoice, the report, the ticket, the chart and the two clips in assets/examples."""
 
 import math
 from collections.abc import Callable
@@ -47,6 +47,31 @@ def draw_invoice() -> Image.Image:
     total = sum(count * price for _, count, price in items)
     draw_text(draw, (1020, 890), f"Total due: ${total:.2f}", 50, anchor="rs")
     draw_text(draw, (80, 1040), "Small print: payments made after the due date carry a fee of 2.5 percent.", 15, GREY)
+    return image
+
+
+def draw_report() -> Image.Image:
+    """Draw the top of a report: a heading, a paragraph and a table. It is wide, so that it is cut into few crops."""
+    image = Image.new("RGB", (1600, 800), "white")
+    draw = ImageDraw.Draw(image)
+    draw_text(draw, (120, 130), "Harvest report", 60)
+    draw_text(draw, (120, 215), "The orchard picked 204 tonnes of fruit this year, which is 12 tonnes more", 36)
+    draw_text(draw, (120, 265), "than last year. Pears did best after a warm and dry spring.", 36)
+    rows = [
+        ("Fruit", "Last year", "This year"),
+        ("Apples", "96", "91"),
+        ("Pears", "58", "73"),
+        ("Plums", "38", "40"),
+    ]
+    cell_width = 420
+    cell_height = 85
+    for row_index, row in enumerate(rows):
+        top = 350 + row_index * cell_height
+        for column_index, text in enumerate(row):
+            left = 120 + column_index * cell_width
+            fill = LIGHT_GREY if row_index == 0 else None  # The first row holds the headings.
+            draw.rectangle((left, top, left + cell_width, top + cell_height), fill=fill, outline=INK, width=2)
+            draw_text(draw, (left + 24, top + 56), text, 36)
     return image
 
 
@@ -119,6 +144,7 @@ def write_clip(path: Path, draw_frame: Callable[[float], Image.Image], seconds: 
 
 def main() -> None:
     draw_invoice().save(FOLDER / "invoice.png", optimize=True)
+    draw_report().save(FOLDER / "report.png", optimize=True)
     draw_ticket().save(FOLDER / "ticket.png", optimize=True)
     draw_chart().save(FOLDER / "chart.png", optimize=True)
     write_clip(FOLDER / "ball.mp4", draw_ball_frame, seconds=5)

@@ -27,7 +27,7 @@ from vlmdemo.ui.parts.message_box.drafts import build_question, locate_files, re
 from vlmdemo.ui.parts.reply.clips import choose_more_frames
 from vlmdemo.ui.parts.tabs.conversation_display import ConversationDisplay
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
-from vlmdemo.ui.parts.transcript.examples import EXAMPLES, Example, choose_example_budget
+from vlmdemo.ui.parts.transcript.examples import CLOSER_EXAMPLE_BUDGET, EXAMPLES, Example
 from vlmdemo.ui.parts.transcript.pacing import pace_redraws
 from vlmdemo.ui.parts.viewers.viewers import make_media_key
 from vlmdemo.ui.widgets import Updates, add_listener
@@ -253,20 +253,20 @@ class ConversationTab(ConversationDisplay):
         return self.catch_up(event)
 
     def _ask_example(self, event: TabEvent, index: int) -> Updates:
-        """Ask one of the examples, on its own budget if it has one. That of a closer look has `closer` turned on."""
+        """Ask one of the examples. The example of a closer look runs on a small budget, with `closer` turned on."""
         example = EXAMPLES[index]
         conversation = event.item.conversation
         updates = self.prepare_for_example(event, example)
-        budget = choose_example_budget(example, conversation.columns[0].model)
-        if budget:
-            # The control shows the example's budget, and gets its previous value back in `start_new_conversation`.
-            event.item.state.example_budget = (str(budget), event.controls["budget"])
-            updates |= self.set_controls(event, {"budget": str(budget)})
-            conversation.shared = replace(conversation.shared, budget=budget)
         self._ask(event, example.draft, example.task)
         updates |= self._set_task_after_question(event)
         if example.ability != "closer":
             return updates
+
+        # The control shows the example's budget, and gets its previous value back in `start_new_conversation`.
+        budget_text = str(CLOSER_EXAMPLE_BUDGET)
+        event.item.state.example_budget = (budget_text, event.controls["budget"])
+        updates |= self.set_controls(event, {"budget": budget_text})
+        conversation.shared = replace(conversation.shared, budget=CLOSER_EXAMPLE_BUDGET)
 
         # An exchange that has a request is run with it, so `closer` applies to this answer and not to later ones.
         turn = len(conversation) - 1

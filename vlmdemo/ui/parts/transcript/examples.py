@@ -23,8 +23,6 @@ from vlmdemo.views.images import encode_jpeg
 
 # The example of a closer look runs on this budget, which is too little for its small print in any family.
 CLOSER_EXAMPLE_BUDGET = 64
-# Five crops hold the invoice at nearly its own size. A conversion would take 17, which is slow on a CPU.
-_DOCUMENT_MODEL_BUDGET = 320
 
 _THUMBNAIL_SIZE = (480, 320)
 _CARDS_IN_ROW = 3
@@ -50,7 +48,7 @@ class Example(NamedTuple):
 
 EXAMPLES = (
     Example("Look closer", "What is the ticket number?", "ticket.png", "closer"),
-    Example("Page to Markdown", "", "invoice.png", "markdown", caption="Its text and table, each with its box"),
+    Example("Page to Markdown", "", "report.png", "markdown", caption="Its text and table, each with its box"),
     Example("Find the moment", "a cat", "slides.mp4", "when", caption="When does the cat appear?"),
     Example("Point", "the spoon", "coffee.png", "point", caption="Where is the spoon?"),
     Example("Draw boxes", "coins", "coins.png", "detect", caption="A box around each coin"),
@@ -80,15 +78,6 @@ def choose_example_model(example: Example, chosen_model: str, picker: ModelPicke
     if example.task and checkpoint.why_not(example.task):
         return None
     return model
-
-
-def choose_example_budget(example: Example, model: str) -> int | None:
-    """Return the budget that an example needs on this model, or None if it takes the visitor's."""
-    if example.ability == "closer":
-        return CLOSER_EXAMPLE_BUDGET
-    if example.ability == "markdown" and model == DOCUMENT_MODEL:
-        return _DOCUMENT_MODEL_BUDGET
-    return None
 
 
 def list_chat_examples(chosen_model: str, picker: ModelPicker) -> dict[str, str]:
