@@ -5,12 +5,16 @@ answers is kept. The other regions, their places on the picture and the cost are
 """
 
 import math
+from functools import lru_cache
 from html import escape
 
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Closer
 from vlmdemo.families.plan import plan_without_tokens
+from vlmdemo.media import Media
+from vlmdemo.media.trim import trim_margins
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
 from vlmdemo.ui.server.urls import VIEW_SIDE, make_thumbnail_url
 from vlmdemo.views.scene import AnnotationShape, convert_box_to_points, make_layer, pick_colour
@@ -30,7 +34,7 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
         return ""
 
     shown_number = _choose_shown_look(closer)
-    region = closer.regions[shown_number - 1]
+    region = _trim_for_display(closer.regions[shown_number - 1])
     first_look = _render_look("First look", closer.answers[0], is_kept=closer.kept == 0)
     name = "Your box" if closer.chosen else "Closer look"
     closer_look = _render_look(name, closer.answers[shown_number], is_kept=closer.kept > 0)
@@ -51,6 +55,15 @@ def _choose_shown_look(closer: Closer) -> int:
     kept_text = closer.answers[closer.kept].text
     agreeing_numbers = [number for number in areas if closer.answers[number].text == kept_text]
     return min(agreeing_numbers or areas, key=lambda number: areas[number])
+
+
+@lru_cache(maxsize=32)  # A reply is rendered again for each of its tokens.
+def _trim_for_display(region: Media) -> Media:
+    """Return a region without its blank margins, so that its print can be shown larger."""
+    try:
+        return trim_margins(region)
+    except UserError:  # The file can no longer be read, which must not hide the answers.
+        return region
 
 
 def _render_details(closer: Closer, layout_settings: LayoutSettings | None) -> str:
