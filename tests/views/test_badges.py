@@ -37,9 +37,10 @@ def test_a_label_goes_above_its_box_on_blank_paper():
 
 
 def test_a_label_moves_away_from_print():
-    top, bottom = find_coloured_rows(*make_page_scene())
+    scene, image = make_page_scene()
+    top, _ = find_coloured_rows(scene, image)
     assert top > PRINT_BOX[3]
-    assert bottom > 270
+    assert paint_scene(scene, image, SIZE[0]).getpixel((412, 200)) == ImageColor.getrgb(PALETTE[0])  # On the right.
 
 
 def test_a_label_is_left_out_where_all_is_print():

@@ -92,8 +92,9 @@ def _list_places(label: Label, width: float, height: float) -> list[Box]:
     left, top, right, bottom = label.box
     corners = [(left, top), (right - width, top), (left, bottom - height), (right - width, bottom - height)]
     if label.side == "outside":
-        above_and_below = [(x, y) for y in (top - height, bottom) for x in (left, right - width)]
-        corners = [*above_and_below, (right, top), (left - width, top), *corners]
+        above = [(left, top - height), (right - width, top - height)]
+        below = [(left, bottom), (right - width, bottom)]  # These come late, since they may seem to name the next box.
+        corners = [*above, (right, top), (left - width, top), *below, *corners]
     elif label.side == "beside":
         centred_x = (left + right - width) / 2
         centred_y = (top + bottom - height) / 2

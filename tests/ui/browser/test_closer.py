@@ -9,7 +9,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.media.test_regions import scan
-from tests.support import CAT, EXAMPLES
+from tests.support import CAT, EXAMPLES, write_clip
 from tests.ui.browser.test_viewer import on_target, picture, target, unfold
 from tests.ui.browser.visitor import Comparing
 
@@ -132,6 +132,18 @@ def test_the_shrink_warning_leads_to_a_budget(me):
     me.budget(32)
     me.tiles.get_by_role("button", name="Use a budget of").click()
     expect(me.tiles.locator(".warn")).to_have_count(0)
+
+
+def test_the_warning_of_gaps_leads_to_more_frames(me, tmp_path):
+    me.attach(write_clip(tmp_path / "long.mp4", 600, size=(320, 192)))
+    me.budget(16)
+    expect(me.tiles.locator(".lead")).to_contain_text("budget of 16")
+    expect(me.tiles.locator(".warn")).to_contain_text("without a frame")
+    button = me.tiles.locator(".cures button")
+    frame_count = int(button.get_attribute("value"))
+    assert me.tiles.locator(".player time").count() < frame_count
+    button.click()
+    expect(me.tiles.locator(".player time")).to_have_count(frame_count)
 
 
 def test_a_region_is_shown_as_received_while_it_is_chosen(me):

@@ -54,7 +54,7 @@ const Badges = (() => {
     const inside = [[left, top], [right - width, top], [left, bottom - height], [right - width, bottom - height]];
     const corners = {
       inside,
-      outside: [[left, top - height], [right - width, top - height], [left, bottom], [right - width, bottom], [right, top], [left - width, top], ...inside],
+      outside: [[left, top - height], [right - width, top - height], [right, top], [left - width, top], [left, bottom], [right - width, bottom], ...inside],
       beside: [[right, centreY], [left - width, centreY], [centreX, top - height], [centreX, bottom]],
     }[side];
     return corners.map(([x, y]) => [x, y, x + width, y + height]);
