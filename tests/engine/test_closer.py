@@ -157,10 +157,12 @@ def test_regions_and_closer_looks_are_saved_and_repeated(engine, tiny_model, tmp
     assert line["region"] == record["region"]
     assert 60 <= record["region"][1] < record["region"][3] < 400
 
+    earlier = record["closer"]
     chat.look_closer(0, Region((50, 200, 600, 340)))
     record = make_answer_record(talk(chat, engine).get_exchange(0))
-    assert record["closer"]["regions"] == [[50, 200, 600, 340]]
-    assert record["closer"]["kept"] == 0
+    assert record["closer"]["regions"] == [*earlier["regions"], [50, 200, 600, 340]]
+    assert record["closer"]["texts"][:-1] == earlier["texts"]
+    assert record["closer"]["kept"] == len(earlier["regions"])
     assert make_command(chat.threads[0]) is None
     path = stored(chat, tmp_path / "a.vlmdemo")
     assert make_answer_record(opened(path, tmp_path).get_exchange(0)) == record

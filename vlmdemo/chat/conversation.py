@@ -323,12 +323,12 @@ class Conversation:
             raise UserError("A closer look needs an answer about a picture, from a model that runs here.")
         request = last.resolved_request
         earlier_closer = last.answer.closer
-        chosen_region = None
+        start = CloserStart(first_answer=last.answer.first_look)
         if earlier_closer and region:
             picture = request.media[earlier_closer.input]
             chosen_region = ChosenRegion(earlier_closer.input, cut_region(picture, region))
+            start = start._replace(chosen_region=chosen_region, earlier_looks=earlier_closer.answers[1:])
         request = replace(request, options=replace(request.options, closer=True))
-        start = CloserStart(first_answer=last.answer.first_look, chosen_region=chosen_region)
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_start=start)
 
     # Changing the columns.

@@ -324,7 +324,7 @@ def _answer_again(earlier: Exchange, engine: "Engine") -> Generator[Event, None,
     request = earlier.resolved_request
     closer = earlier.answer.closer
     if closer and closer.chosen:
-        region = ChosenRegion(input_index=closer.input, region=closer.regions[0])
+        region = ChosenRegion(input_index=closer.input, region=closer.regions[-1])
         return engine.answer(request, CloserStart(first_answer=earlier.answer.first_look, chosen_region=region))
     return engine.answer(request)
 

@@ -136,7 +136,7 @@ class Closer:
     answers: tuple["Answer", ...]  # The first look's answer, and then one for each region.
     kept: int  # The index in `answers` of the one that counts as the answer.
     input: int  # The index, among all the conversation's inputs, of the picture that the regions are cut from.
-    chosen: bool = False  # Whether the user chose the region.
+    chosen: bool = False  # Whether the user chose the last region.
 
     @property
     def input_name(self) -> str:

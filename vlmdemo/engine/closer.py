@@ -66,6 +66,7 @@ class CloserStart(NamedTuple):
 
     first_answer: Answer
     chosen_region: ChosenRegion | None = None
+    earlier_looks: tuple[Answer, ...] = ()  # The answers on other regions of that picture, which stay to compare with.
 
 
 class _Search(NamedTuple):
@@ -125,7 +126,7 @@ def look_closer(engine: Answerer, request: Request, start: CloserStart | None = 
     else:
         search = yield from _search_regions(engine, request, first_started, picture_indices)
 
-    answers = [first_answer]
+    answers = [first_answer, *(start.earlier_looks if start else ())]
     if search.trimmed_answer:
         answers.append(search.trimmed_answer)
     region_budget = _choose_region_budget(first_started.visuals[search.input_index].tokens)
@@ -133,7 +134,8 @@ def look_closer(engine: Answerer, request: Request, start: CloserStart | None = 
     region_requests = [restrict_to_region(request, region) for region in search.regions]
     answers += yield from _collect_answers(engine, region_requests, "Looking closer")
 
-    kept_index = 1 if chosen_region else pick_best_answer(answers)  # The answer on the user's region is always kept.
+    # The answer on the user's region is the last, and is always kept.
+    kept_index = len(answers) - 1 if chosen_region else pick_best_answer(answers)
     closer = Closer(tuple(answers), kept=kept_index, input=search.input_index, chosen=chosen_region is not None)
     yield from _replay_kept_answer(closer, search.attention_s)
 
@@ -238,7 +240,9 @@ def _replay_kept_answer(closer: Closer, attention_s: float) -> Iterator[Event]:
     """Yield the kept answer's events. All the other work is counted as the wait for its first token."""
     kept = closer.answers[closer.kept]
     assert kept.started and kept.finish
-    others = [answer for answer in closer.answers if answer is not kept and answer.tokens]
+    # Before the user chose a region, the other regions had been looked at already.
+    looks_taken = closer.answers[:1] if closer.chosen else closer.answers
+    others = [answer for answer in looks_taken if answer is not kept and answer.tokens]
     wait_s = attention_s + sum(answer.tokens[-1].seconds for answer in others)
     yield closer
     yield kept.started

@@ -85,7 +85,7 @@ def launch(settings: Settings) -> tuple[gr.Blocks, str]:
             server_port=settings.port,
             prevent_thread_lock=True,
             theme=_create_theme(),
-            head=page_html.render_head(),
+            head=page_html.render_head(blocks),
             app_kwargs={"routes": routes, "middleware": _create_guards(settings, uploads)},
             auth=list(settings.login) or None,
             auth_message=_render_login_message(),

@@ -183,6 +183,7 @@ def test_a_closer_look_shows_every_answer_and_its_box_can_be_moved(me, script):
     me.press("Look here")
     expect(looks.locator("p")).to_have_text(["A cat.", "A nose."])
     expect(me.part("answer")).to_have_text("A nose.")
+    expect(me.part("closer").locator(".places li p")).to_have_text(["An eye.", "An eye.", "A nose."])
 
 
 def test_the_first_screen_names_the_families_and_suits_the_model(visit, url, tiny_model):

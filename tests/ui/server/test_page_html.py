@@ -1,6 +1,7 @@
 """What a browser or a link preview gets when it first asks for the page."""
 
 import io
+import json
 import re
 
 import httpx
@@ -29,6 +30,13 @@ def test_scripts_and_pictures_may_be_cached(server):
     }
     assert all("immutable" in response.headers["cache-control"] for response in responses)
     assert httpx.get(f"{server}/bundled/0-page.js").status_code == 404
+
+
+def test_the_cached_script_has_the_events_that_the_server_runs_with(server):
+    (address,) = re.findall(r"bundled/\w+-page\.js", httpx.get(server).text)
+    script = httpx.get(f"{server}/{address}").text
+    assigned, _ = json.JSONDecoder().raw_decode(script, script.index("{"))
+    assert assigned["dependencies"] == httpx.get(f"{server}/config").json()["dependencies"]
 
 
 def test_a_link_previews_with_our_name_and_picture(server):

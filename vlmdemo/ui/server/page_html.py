@@ -37,11 +37,12 @@ _PREVIEW_TAGS = """<title>vlmdemo</title>
 _API_KEYS = ("api_info", "api_info_as_input", "api_info_as_output", "example_inputs")
 
 
-def render_head() -> str:
-    """Publish the page's scripts and styles, and return the tag that loads them. Call this once the page is built."""
+def render_head(blocks: gr.Blocks) -> str:
+    """Publish the page's scripts, styles and table of events, and return the tag that loads them."""
     # Gradio must still mount the styles itself, since it rewrites their selectors to outrank its own.
-    style = f"window.gradio_config.css = {json.dumps(assets.read_page_style())};"
-    bundle = "\n".join([style, assets.read_page_script(), join_widget_scripts()])
+    constant_config = {"css": assets.read_page_style(), "dependencies": blocks.get_config_file()["dependencies"]}
+    config_script = f"Object.assign(window.gradio_config, {json.dumps(constant_config)});"
+    bundle = "\n".join([config_script, assets.read_page_script(), join_widget_scripts()])
     # Deferred scripts and modules run in the order of their tags, so this one runs before Gradio's.
     return f'<script defer src="{publish("page.js", bundle.encode())}"></script>'
 
@@ -79,7 +80,7 @@ def _slim_config(config: dict[str, Any]) -> dict[str, Any]:
     components = []
     for component in config["components"]:
         components.append({key: value for key, value in component.items() if key not in _API_KEYS})
-    return config | {"components": components, "head": ""}
+    return config | {"components": components, "dependencies": [], "head": ""}
 
 
 class CompressedPage:

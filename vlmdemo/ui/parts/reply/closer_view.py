@@ -49,8 +49,10 @@ def _choose_shown_look(closer: Closer) -> int:
     """Return the index in `closer.answers` of the region to enlarge.
 
     It is the smallest of those that gave the kept answer, since its print is the easiest to check. If none did, it is
-    the smallest of all.
+    the smallest of all. A region that the visitor chose comes before those.
     """
+    if closer.chosen:
+        return closer.kept
     areas = {number: math.prod(region.size) for number, region in enumerate(closer.regions, 1)}
     kept_text = closer.answers[closer.kept].text
     agreeing_numbers = [number for number in areas if closer.answers[number].text == kept_text]
