@@ -14,16 +14,14 @@ from tests.scripted_engine import ISAAC, MOLMO, QWEN, THINKING, ScriptedEngine
 from tests.searching import stage_search
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, conversation_of, tags, talk, user, write_settings
 from vlmdemo.api import python
-from vlmdemo.api.web_page.page import list_threads, render_web_page
-from vlmdemo.api.web_page.privacy import name_model
+from vlmdemo.api.web_page.page import ModelThread, list_threads, render_web_page
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.cli import main
 from vlmdemo.core.errors import FileError, UserError
 from vlmdemo.core.notes import Note
-from vlmdemo.core.settings import ModelEntry, Server, Settings
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Closer
-from vlmdemo.engine.checkpoints import registry
 from vlmdemo.evals.batches.reporting.document import Foreword
 from vlmdemo.media import Picture, Region, cut_region
 
@@ -76,8 +74,17 @@ def test_a_closer_look_has_the_region_enlarged_beside_its_reading():
     first, second = (chat.get_exchange(0).answer for chat in chats)
     chats[0].get_exchange(0).answer = replace(second, closer=Closer((first, second), kept=1, input=0))
     html = export(chats[0])
-    assert re.search(r"First look.*111.*Closer look 1.*kept.*777", readable(html))
+    shown, _, folded = html.partition("<details><summary>Where it looked")
+    assert re.search(r"Enlarged from.*First look.*111.*Closer look.*kept.*777", readable(shown))
+    assert "<vlm-viewer data-scene" not in shown
+    assert re.search(r"Box 1.*kept.*777.*All the looks took", readable(folded))
     assert len(pictures(html)) == 2
+
+
+def test_a_shrunk_picture_is_said_outside_the_fold(tmp_path):
+    Image.new("RGB", (2000, 2000), "white").save(tmp_path / "large.png")
+    chat = talk(conversation_of(Column(QWEN, budget=64)), ScriptedEngine(BOX), user("Where?", tmp_path / "large.png"))
+    assert re.search(r"large.png: Shrunk [^<]*</p><details><summary>What the model saw", export(chat))
 
 
 def test_a_long_screenshot_keeps_its_width(tmp_path):
@@ -124,35 +131,17 @@ def test_users_and_models_text_stays_text(tmp_path):
 # What it must not hold.
 
 
-@pytest.mark.parametrize(
-    ("model", "shown"),
-    [
-        (QWEN, "Qwen3-VL-2B-Instruct"),
-        ("Qwen/Qwen2.5-VL-7B-Instruct", "Qwen2.5-VL-7B-Instruct"),
-        ("gpt-4.1-mini-2025-04-14", "gpt-4.1-mini-2025-04-14"),
-        ("qwen3-vl:2b at gpubox:11434", "qwen3-vl:2b"),
-        ("/home/ada/my runs/tuned/", "tuned"),
-        (r"C:\Users\ada\tuned", "tuned"),
-        (r"\\nas\share\tuned", "tuned"),
-        ("runs/ada/tuned", "tuned"),
-        ("/srv/models/llava.Q4_K_M.gguf at 10.0.0.5:8080/v1", "llava.Q4_K_M"),
-        ("http://ada:secret@gpubox:8000/v1/tuned?key=1", "tuned"),
-        ("https://gpubox", "A model on a server"),
-        ("tuned@gpubox", "tuned"),
-        ("tuned-10.0.0.5:8000", "tuned"),
-        ("tuned (gpu.corp.example)", "tuned"),
-        ("tuned [fd00::5]:8000", "tuned"),
-        ("tuned gpubox:8000", "tuned"),
-    ],
-)
-def test_a_model_is_named_without_its_place(model, shown):
-    assert name_model(model) == shown
-
-
-def test_a_listed_models_name_loses_its_own_servers_host(monkeypatch):
-    entry = ModelEntry(name="tuned_GPUbox", id=QWEN, server=Server("http://gpubox.corp.example/v1", "tuned"))
-    monkeypatch.setattr(registry, "_settings_entries", {entry.name: entry})
-    assert name_model(entry.name) == "tuned"
+def test_models_have_the_names_that_a_report_gives_them():
+    models = ["rednote-hilab/dots.ocr", "llava:13 at gpubox:11434", "/a/final", "/b/final"]
+    comparison = talk(conversation_of(QWEN), ScriptedEngine(), user("What?"))
+    threads = [*list_threads(comparison), *(ModelThread(model, []) for model in models)]
+    html = render_web_page(threads, Foreword()).decode()
+    assert re.findall(r'<li>([^<]*) <span class="licence', html)[1:] == [
+        "dots.ocr",
+        "llava:13 on a server",
+        "final (1)",
+        "final (2)",
+    ]
 
 
 def test_nothing_that_vlmdemo_recorded_gives_a_place_away(tmp_path):
@@ -172,7 +161,10 @@ def test_nothing_that_vlmdemo_recorded_gives_a_place_away(tmp_path):
         answered.answer.started,
         model="/PRIVATE/tuned",
         source="/PRIVATE/base + PRIVATE/adapter, served as /PRIVATE/weights",
-        notes=(Note("settings", "PRIVATE said no"),),
+        notes=(
+            Note("settings", "http://PRIVATE/v1 said no to /PRIVATE/tuned and /srv/PRIVATE/a.png"),
+            Note("detail", "PRIVATE said no"),
+        ),
         settings_file="/PRIVATE/vlmdemo.toml",
         prompt="PRIVATE",
         device="PRIVATE",
@@ -181,6 +173,7 @@ def test_nothing_that_vlmdemo_recorded_gives_a_place_away(tmp_path):
     assert "PRIVATE" not in html
     assert [b"PRIVATE" in jpeg for jpeg in pictures(html)] == [False]
     words = ["tuned", "base + adapter, served as weights", "This answer failed", "unasked", "cat.jpg", "JSON Schema"]
+    words.append("(address hidden) said no to tuned and a.png")
     assert [each for each in words if each not in readable(html)] == []
 
 
@@ -218,6 +211,16 @@ def test_the_command_writes_several_models_of_which_one_fails(run, fake_server, 
     assert not re.search(r"127\.0\.0\.1|sk-a-private|listed\.toml", html)
     assert str(tmp_path) not in html
     assert str(CAT.parent) not in html
+
+
+def test_the_command_writes_what_the_server_was_not_sent(run, tmp_path, fake_server):
+    write_settings(tmp_path / "listed.toml", fake_server.entry(QWEN, api="openai"))
+    flags = "--model=far", "--temperature=1", "--top-k=5", "--frames=2", "--html=a.html"
+    status, err = run("What?", EXAMPLES / "ball.mp4", *flags)
+    assert status == 0, err
+    text = readable(Path("a.html").read_text(encoding="utf-8"))
+    assert "Top-k was not sent" in text
+    assert "The model got only 2 frames of ball.mp4" in text
 
 
 def test_the_command_writes_a_conversion_and_a_search(run, fake_server):

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from vlmdemo.chat.column import Column
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import ModelEntry, Server
+from vlmdemo.engine.checkpoints import registry
 from vlmdemo.evals.batches.reporting.document import Foreword, find_terms, render_header, render_models, render_start
 from vlmdemo.evals.batches.reporting.redaction import Redactor
 from vlmdemo.families.catalog import RELEASES
@@ -42,6 +45,55 @@ def test_the_users_words_stay_text():
 )
 def test_a_message_loses_its_folders_and_addresses(message, expected):
     assert Redactor(["org/model at box:8000", "/models/final"]).redact_message(message) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "shown"),
+    [
+        ("Qwen/Qwen2.5-VL-7B-Instruct", "Qwen2.5-VL-7B-Instruct"),
+        ("gpt-4.1-mini-2025-04-14", "gpt-4.1-mini-2025-04-14"),
+        ("rednote-hilab/dots.ocr", "dots.ocr"),
+        ("our dots.ocr", "our dots.ocr"),
+        ("llava:13", "llava:13"),
+        ("our llava:13", "our llava:13"),
+        ("mistral-small:2506", "mistral-small:2506"),
+        ("us.amazon.nova-pro-v1:0", "us.amazon.nova-pro-v1:0"),
+        ("gemma-3@q4_k_m", "gemma-3@q4_k_m"),
+        ("claude-3-5-sonnet@20240620", "claude-3-5-sonnet@20240620"),
+        ("hf.co/unsloth/gemma-3-GGUF:Q4_K_M at gpubox:11434", "gemma-3-GGUF:Q4_K_M on a server"),
+        ("qwen3-vl:2b at gpubox:11434", "qwen3-vl:2b on a server"),
+        ("qwen3-vl:2b at gpubox:11434 (2)", "qwen3-vl:2b on a server (2)"),
+        ("/home/ada/my runs/tuned/", "tuned"),
+        (r"C:\Users\ada\tuned", "tuned"),
+        (r"\\nas\share\tuned", "tuned"),
+        ("runs/ada/tuned", "tuned"),
+        ("/srv/models/llava.Q4_K_M.gguf at 10.0.0.5:8080/v1", "llava.Q4_K_M.gguf on a server"),
+        ("http://ada:secret@gpubox:8000/v1/tuned?key=1", "tuned"),
+        ("https://gpubox", "A model on a server"),
+        ("tuned@gpubox", "tuned"),
+        ("tuned-10.0.0.5:8000", "tuned"),
+        ("tuned (gpu.corp.example)", "tuned"),
+        ("tuned [fd00::5]:8000", "tuned"),
+        ("tuned gpubox:8000", "tuned"),
+    ],
+)
+def test_a_model_is_named_without_its_place(model, shown):
+    assert Redactor([model]).name_model(model) == shown
+
+
+@pytest.mark.parametrize("model", ["/srv/a.gguf at box:8080", "org/m at box:8080", "m@box", "org/dots.ocr", "/a/final"])
+def test_a_columns_title_has_the_models_public_name(model):
+    redactor = Redactor([model])
+    assert redactor.redact_names(Column(model, budget=64).title) == f"{redactor.name_model(model)}, budget 64"
+
+
+def test_a_listed_models_name_loses_its_own_servers_host(monkeypatch):
+    served = ModelEntry(name="tuned_GPUbox", id=FREE, server=Server("http://gpubox.corp.example/v1", "tuned"))
+    local = ModelEntry(name="Good at maths", id=FREE)
+    monkeypatch.setattr(registry, "_settings_entries", {served.name: served, local.name: local})
+    redactor = Redactor([served.name, local.name])
+    assert [redactor.name_model(entry.name) for entry in (served, local)] == ["tuned", "Good at maths"]
+    assert redactor.redact_names("Use tuned_GPUbox or Good at maths.") == "Use tuned or Good at maths."
 
 
 def test_models_that_differ_only_in_what_is_hidden_can_still_be_told_apart():

@@ -119,6 +119,27 @@ def test_a_column_that_is_named_by_its_server_is_found_again(tmp_path):
     assert specs == ["m at a:1", "idle", "m at b:2,4bit"]
 
 
+def test_a_column_that_lost_its_host_is_found_again_without_the_settings(tmp_path):
+    listed = json.dumps(["A model on a server", "idle", "tuned,seed=1"]).replace('"', "&quot;")
+    (tmp_path / "report.html").write_text(f'<meta name="vlmdemo-columns" content="{listed}">\n')
+    specs = list_column_specs(tmp_path / "report.html", ["tuned_gpubox,seed=1", "gpubox"])
+    assert specs == ["gpubox", "idle", "tuned_gpubox,seed=1"]
+
+
+def test_the_table_has_only_the_figures_that_some_column_has(batch):
+    batch.run()
+    assert re.findall('<th scope="col">([^<]*)', render_current_summary(FOLDER)) == ["Column", "Time an answer"]
+    batch.run(columns=["far", "nobody/nothing"])
+    assert '<th scope="col">Failed' in render_current_summary(FOLDER)
+
+
+def test_an_assumed_box_format_is_said_once(batch):
+    batch.say('[{"bbox_2d": [100, 100, 600, 700], "label": "cat"}]')
+    batch.run("--task=detect", "--prompt=cat", columns=["far,seed=1", "far,seed=2"])
+    (warning,) = re.findall('<p class="warning">([^<]*)', download())
+    assert warning.startswith("The box format of every column is assumed to be xyxy/1000.")
+
+
 def test_plain_answers_are_not_called_fields(batch):
     write_table('"{""a"": 1, ""b"": 2}"', "cat")
     batch.say('{"a": 1, "b": 2}')

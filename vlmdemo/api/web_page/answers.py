@@ -21,10 +21,11 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.media import Clip, Media, MissingFile, Picture
 from vlmdemo.views.answer_html import render_field_table, render_prose
-from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.closer_look import build_regions_layer, choose_shown_look, describe_looks, trim_for_display
+from vlmdemo.views.detail import list_detail_warnings, list_losses
 from vlmdemo.views.mark_layers import build_mark_layers
 from vlmdemo.views.reading import render_reading_view
-from vlmdemo.views.scene import AnnotationShape, convert_box_to_points, make_layer, pick_colour
+from vlmdemo.views.scene import pick_colour
 from vlmdemo.views.summary import describe_layout, format_precision
 from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.timeline import render_timeline
@@ -34,6 +35,7 @@ from vlmdemo.views.token_layers import build_pruning_layer
 _MAX_FRAMES = 32  # The file holds this many of the frames that a model got, and as many again that it marked.
 _MAX_MOMENT_PICTURES = 12
 _NO_PICTURE = "data:,"  # The script puts the page's picture in its place.
+_FOLDED_NOTE_KINDS = ("file", "layout")  # These are mostly routine, and stand with the settings.
 _ENDINGS = {
     None: "This answer had not ended when the file was made.",
     "length": "This answer is cut off at its length limit.",
@@ -100,7 +102,11 @@ def _render_text(exchange: Exchange) -> str:
 def _list_notes(exchange: Exchange, document: Document | None) -> list[str]:
     """Return what a reader must know in order not to take a doubtful or partial answer for a whole one."""
     answer = exchange.answer
-    notes = [_ENDINGS.get(answer.finish, "")]
+    stored_notes = answer.started.notes if answer.started else ()
+    notes = [
+        _ENDINGS.get(answer.finish, ""),
+        *(note.text for note in stored_notes if note.kind not in _FOLDED_NOTE_KINDS),
+    ]
     if answer.finish:
         notes.append(extract_from_answer(answer).note)
     if answer.finish == "stop":
@@ -133,9 +139,12 @@ def _render_tiles(exchange: Exchange, pictures: Pictures, link: str, is_open: bo
     # The model received the inputs of the whole conversation. Those of this question come last.
     first_index = max(len(started.visuals) - len(exchange.question.media), 0)
     figures = ""
+    losses = []
     for visual in started.visuals[first_index:]:
         if isinstance(visual.media, MissingFile):
             continue
+        # Gaps between frames have a stored note, which stands under the answer already.
+        losses += [f"{visual.media.name}: {loss}" for loss in list_losses(visual) if loss.kind != "gaps"]
         shown = _limit_frames(visual)
         layers = build_tile_layers(shown.layout)
         if shown is visual:  # The mask is by frame group, so it does not fit a selection of the frames.
@@ -150,6 +159,9 @@ def _render_tiles(exchange: Exchange, pictures: Pictures, link: str, is_open: bo
     if not figures:
         return ""
     opening = "<details open>" if is_open else "<details>"
+    closer = exchange.answer.closer
+    if not is_open and not (closer and closer.kept):  # The fold must not hide what the kept answer may have missed.
+        opening = "".join(f'<p class="warn">{escape(loss)}</p>' for loss in losses) + opening
     return f'{opening}<summary>What the model saw</summary><div class="viewers">{figures}</div></details>'
 
 
@@ -234,29 +246,31 @@ def _render_search(exchange: Exchange, scan: Scan, pictures: Pictures) -> str:
 
 
 def _render_closer_look(closer: Closer, pictures: Pictures) -> str:
-    """Return where the model looked, and each region enlarged beside what the model read there."""
-    regions = closer.regions
-    boxes: list[AnnotationShape] = [
-        {
-            "kind": "box",
-            "points": convert_box_to_points(region.box),
-            "colour": pick_colour(index),
-            "label": str(index + 1),
-            "mark": -1 - index,  # The answer's own marks count from 0.
-        }
-        for index, region in enumerate(regions)
-    ]
-    layer = make_layer("Where it looked", "box", pick_colour(0), boxes, marks=True)
-    viewer = pictures.render_viewer(plan_without_tokens(regions[0].whole), [layer])
-    headings = ["First look", *(f"Closer look {number}" for number in range(1, len(regions) + 1))]
-    images = ["", *(pictures.render_image(region) for region in regions)]
+    """Return one region enlarged, beside the answers from before and after. The other looks are folded."""
+    shown_number = choose_shown_look(closer)
+    image = pictures.render_image(trim_for_display(closer.regions[shown_number - 1]))
+    figure = f"<figure>{image}<figcaption>Enlarged from <bdi>{escape(closer.input_name)}</bdi></figcaption></figure>"
+    first_look = _render_look("First look", closer.answers[0], is_kept=closer.kept == 0)
+    name = "The chosen box" if closer.chosen else "Closer look"
+    closer_look = _render_look(name, closer.answers[shown_number], is_kept=closer.kept > 0)
+
+    viewer = pictures.render_viewer(plan_without_tokens(closer.regions[0].whole), [build_regions_layer(closer)])
     items = ""
-    for index, (heading, image, look) in enumerate(zip(headings, images, closer.answers, strict=False)):
-        cost = plural(look.started.visual_tokens if look.started else 0, "visual token")
-        kept = " · <b>kept</b>" if index == closer.kept else ""
-        text = escape(look.text or "(no answer)")
-        items += f'<li><small>{heading} · {cost}{kept}</small>{image}<p class="own" dir="auto">{text}</p></li>'
-    return f'<div class="closer">{viewer}<ol>{items}</ol></div>'
+    for index, look in enumerate(closer.answers[1:]):
+        swatch = f'<i style="background:{pick_colour(index)}"></i>'
+        items += _render_look(f"{swatch}Box {index + 1}", look, is_kept=closer.kept == index + 1)
+    return (
+        f'<div class="closer looks">{figure}<ol>{first_look}{closer_look}</ol></div>'
+        f'<details><summary>Where it looked</summary><div class="closer">{viewer}'
+        f'<div><ol>{items}</ol><p class="hint">{describe_looks(closer)}</p></div></div></details>'
+    )
+
+
+def _render_look(heading: str, look: Answer, is_kept: bool) -> str:
+    """Return a list item with a whole answer, which the reader has no other way to see. `heading` is HTML."""
+    start = '<li class="kept">' if is_kept else "<li>"
+    label = f"{heading} · <b>kept</b>" if is_kept else heading
+    return f'{start}<small>{label}</small><p class="own" dir="auto">{escape(look.text or "(no answer)")}</p></li>'
 
 
 # Settings.
@@ -299,5 +313,6 @@ def _list_settings(started: Started) -> Sequence[tuple[str, str]]:
         if option.name == "fields" and is_schema(value):
             value = "those of a JSON Schema"  # Its text may hold addresses, as in "$id".
         settings.append((option.label, "yes" if value is True else str(value)))
+    settings.append(("Inputs", "\n".join(note.text for note in started.notes if note.kind in _FOLDED_NOTE_KINDS)))
     settings.append(("Libraries", ", ".join(f"{library} {version}" for library, version in started.versions)))
     return settings

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vlmdemo import __version__
 from vlmdemo.api.web_page.answers import render_answer
 from vlmdemo.api.web_page.pictures import Pictures
-from vlmdemo.api.web_page.privacy import PublicAnswer, make_public
+from vlmdemo.api.web_page.privacy import PublicAnswer, list_models, make_public
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.conversion import join_question, list_messages
 from vlmdemo.chat.exchange import Exchange
@@ -18,6 +18,7 @@ from vlmdemo.core.options import format_budget
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.reporting import document
 from vlmdemo.evals.batches.reporting.document import Foreword
+from vlmdemo.evals.batches.reporting.redaction import Redactor
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media
 from vlmdemo.views.summary import format_precision
@@ -44,7 +45,7 @@ def list_threads(conversation: Conversation) -> list[ModelThread]:
 def render_web_page(threads: Sequence[ModelThread], foreword: Foreword) -> bytes:
     """Return the whole file. There must be at least one question. Without a title, the first question gives it."""
     asked = max((thread.exchanges for thread in threads), key=len)
-    columns = [_publish_thread(thread, asked) for thread in threads]
+    columns = _publish_threads(threads, asked)
     pictures = Pictures(len({media.identity for exchange in asked for media in exchange.question.media}))
     messages = list(list_messages(asked))
     sections = "".join(_render_message(columns, turns, pictures) for turns in messages)
@@ -66,9 +67,16 @@ def render_web_page(threads: Sequence[ModelThread], foreword: Foreword) -> bytes
     return "\n".join(parts).encode(errors="replace")  # A text may hold a lone surrogate, which UTF-8 cannot encode.
 
 
-def _publish_thread(thread: ModelThread, asked: Sequence[Exchange]) -> list[PublicAnswer]:
-    unasked = [Exchange(exchange.question) for exchange in asked[len(thread.exchanges) :]]
-    return [make_public(exchange, thread.model) for exchange in (*thread.exchanges, *unasked)]
+def _publish_threads(threads: Sequence[ModelThread], asked: Sequence[Exchange]) -> list[list[PublicAnswer]]:
+    """Return each column's public answers, with an empty one for each question that it was not asked."""
+    filled = []
+    models = []
+    for model, exchanges in threads:
+        unasked = [Exchange(exchange.question) for exchange in asked[len(exchanges) :]]
+        filled.append(ModelThread(model, [*exchanges, *unasked]))
+        models += [name for exchange in (*exchanges, *unasked) for name in list_models(exchange, model)]
+    redactor = Redactor(models)
+    return [[make_public(exchange, model, redactor) for exchange in exchanges] for model, exchanges in filled]
 
 
 def _render_message(columns: Sequence[Sequence[PublicAnswer]], turns: range, pictures: Pictures) -> str:

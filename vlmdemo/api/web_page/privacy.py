@@ -1,32 +1,24 @@
 """Decides what of an answer may leave this machine. A web page is drawn only from the copy that is made here.
 
-The copy is built from a list of what is safe: the user's and the model's words, numbers, layouts, and the model's bare
-name. It has no error, no stored note and no request, since any of those may quote a server, a key or a path. A field
-that is added to an answer later stays out until it is listed here.
+The copy is built from a list of what is safe: the user's and the model's words, numbers, layouts, the model's public
+name, and some kinds of note. It has no error and no request, since those may quote a server, a key or a path. A field
+or a kind of note that is added later stays out until it is listed here.
 """
 
 import re
 from dataclasses import replace
-from pathlib import PureWindowsPath
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.core.notes import Note
 from vlmdemo.engine.answer import Answer, Started
-from vlmdemo.engine.checkpoints.registry import find_entry
 from vlmdemo.evals.batches.reporting.document import ModelTerms, find_terms
+from vlmdemo.evals.batches.reporting.redaction import Redactor, strip_location
 
-_UNNAMED = "A model on a server"
-_ADDED_SERVER = re.compile(r" at \S+$")  # A model that was added by its server's address is called "ID at HOST".
-_URL_START = re.compile(r"(?<![a-z])[a-z]+://[^/\s]*", re.IGNORECASE)
-_WEIGHTS_SUFFIX = re.compile(r"\.(?:gguf|safetensors|bin|onnx)$", re.IGNORECASE)
-_ADDRESSES = (
-    re.compile(r"[@?]\S*"),  # a host after a name, or a query
-    re.compile(r"\d{1,3}(?:[.-]\d{1,3}){3}(?::\d+)?"),  # IPv4
-    re.compile(r"\[[0-9A-Fa-f:]+\](?::\d+)?"),  # IPv6
-    re.compile(r"(?<![\w.-])[\w.-]+(?::\d{2,5}|\.[A-Za-z]{2,}(?::\d+)?)(?![\w.])"),  # a host with a port or a domain
-)
 _SOURCE_SEPARATOR = re.compile(r"( \+ |, served as )")  # See `Checkpoint.source`.
+# These are made of vlmdemo's own words, numbers, and the names of files, fields and settings. They are redacted all the
+# same, since a saved file may hold any text.
+_PUBLIC_NOTE_KINDS = ("settings", "gaps", "stills", "file", "layout", "server_layout", "no_layout")
 
 
 class PublicAnswer(NamedTuple):
@@ -34,32 +26,37 @@ class PublicAnswer(NamedTuple):
     model: ModelTerms
 
 
-def make_public(exchange: Exchange, column_model: str) -> PublicAnswer:
-    """Return what anyone may see of an exchange. `column_model` is named if no model has been asked."""
+def list_models(exchange: Exchange, column_model: str) -> list[str]:
+    """Return each model that an exchange names, with the one that it is shown under first.
+
+    That is `column_model` only if no model has been asked.
+    """
+    answer = exchange.answer
+    looks = [answer, *(answer.closer.answers if answer.closer else ())]
+    models = [look.started.model for look in looks if look.started]
+    return models or [exchange.request.model if exchange.request else column_model]
+
+
+def make_public(exchange: Exchange, column_model: str, redactor: Redactor) -> PublicAnswer:
+    """Return what anyone may see of an exchange. The redactor must know all of its `list_models`."""
     started = exchange.answer.started
-    model = exchange.request.model if exchange.request else column_model
-    if started:
-        model = started.model
-    terms = find_terms(name_model(model), model, started.source if started else None)
-    return PublicAnswer(Exchange(exchange.question, _copy_answer(exchange.answer)), terms)
+    model = list_models(exchange, column_model)[0]
+    terms = find_terms(redactor.name_model(model), model, started.source if started else None)
+    return PublicAnswer(Exchange(exchange.question, _copy_answer(exchange.answer, redactor)), terms)
 
 
-def name_model(model: str) -> str:
-    """Return a model's bare name, without its folder or its server."""
-    return _strip_location(model, _list_host_names(model))
-
-
-def _copy_answer(answer: Answer) -> Answer:
+def _copy_answer(answer: Answer, redactor: Redactor) -> Answer:
     closer = answer.closer
     if closer:
-        closer = replace(closer, answers=tuple(_copy_answer(look) for look in closer.answers))
-    started = _copy_started(answer.started) if answer.started else None
+        closer = replace(closer, answers=tuple(_copy_answer(look, redactor) for look in closer.answers))
+    started = _copy_started(answer.started, redactor) if answer.started else None
     return Answer(started=started, tokens=list(answer.tokens), finish=answer.finish, closer=closer, scan=answer.scan)
 
 
-def _copy_started(started: Started) -> Started:
+def _copy_started(started: Started, redactor: Redactor) -> Started:
+    notes = [note for note in started.notes if note.kind in _PUBLIC_NOTE_KINDS]
     return Started(
-        model=name_model(started.model),
+        model=redactor.name_model(started.model),
         source=_name_source(started),
         revision=started.revision,
         precision=started.precision,
@@ -70,6 +67,7 @@ def _copy_started(started: Started) -> Started:
         budget=started.budget,
         seed=started.seed,
         reasoning_open=started.reasoning_open,
+        notes=tuple(Note(note.kind, redactor.redact_message(note.text)) for note in notes),
         kept=started.kept,
         versions=started.versions,
         cost=started.cost,
@@ -84,31 +82,6 @@ def _name_source(started: Started) -> str | None:
     """Return what a listed model's name stands for, with each of its parts as a bare name."""
     if not started.source:
         return None
-    hosts = _list_host_names(started.model)
     parts = _SOURCE_SEPARATOR.split(started.source)
-    parts[::2] = [_strip_location(name, hosts) for name in parts[::2]]  # The others are the separators.
+    parts[::2] = [strip_location(name, started.model) for name in parts[::2]]  # The others are the separators.
     return "".join(parts)
-
-
-def _list_host_names(model: str) -> list[str]:
-    """Return the ways to write the host of a model's server, the longest first."""
-    entry = find_entry(model)
-    if entry is None or entry.server is None:
-        return []
-    address = urlsplit(entry.server.url)
-    host = address.hostname or ""
-    machine = host.partition(".")[0]
-    names = [f"{host}:{address.port}", host] if machine.isdigit() else [f"{host}:{address.port}", host, machine]
-    return [name for name in names if name]
-
-
-def _strip_location(name: str, hosts: list[str]) -> str:
-    """Return the last part of an id, a path or a URL, without these hosts or anything else that reads as an address."""
-    name = _URL_START.sub("", _ADDED_SERVER.sub("", name))
-    name = PureWindowsPath(name).name  # This kind of path splits at both kinds of slash.
-    name = _WEIGHTS_SUFFIX.sub("", name)
-    for address in _ADDRESSES:
-        name = address.sub("", name)
-    for host in hosts:
-        name = re.sub(rf"(?<![^\W_]){re.escape(host)}(?![^\W_])", "", name, flags=re.IGNORECASE)
-    return " ".join(name.replace("()", "").split()).strip(" -_:") or _UNNAMED

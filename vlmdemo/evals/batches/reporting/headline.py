@@ -18,6 +18,7 @@ from vlmdemo.evals.batches.reporting.document import (
     render_note,
 )
 from vlmdemo.evals.batches.reporting.document_verdict import REFERENCE_NAMES
+from vlmdemo.evals.batches.reporting.redaction import Redactor
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict
 from vlmdemo.evals.scoring.metrics import METRICS
@@ -65,12 +66,12 @@ def describe_grading(standings: Sequence[Standing], evidence: Evidence) -> str:
     return f"Graded {'; '.join(ways)}" if ways else "Not graded"
 
 
-def list_terms(standings: Sequence[Standing]) -> list[ModelTerms]:
+def list_terms(standings: Sequence[Standing], redactor: Redactor) -> list[ModelTerms]:
     """Return the licence of each model, however many columns it has."""
     terms: dict[str, ModelTerms] = {}
     for standing in sorted(standings, key=lambda standing: standing.source is None):  # Only an answer has a source.
         model = Column.parse(standing.spec).model
-        terms.setdefault(model, find_terms(model, model, standing.source))
+        terms.setdefault(model, find_terms(redactor.name_model(model), model, standing.source))
     return list(terms.values())
 
 

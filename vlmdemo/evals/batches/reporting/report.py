@@ -23,8 +23,8 @@ from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.evals.batches.reporting.conclusion import Evidence, list_verdicts
 from vlmdemo.evals.batches.reporting.document import Foreword, render_end, render_start
 from vlmdemo.evals.batches.reporting.grid import FinishedCell, count_inputs, redact_grid, render_data_block, write_grid
-from vlmdemo.evals.batches.reporting.headline import describe_grading, render_headline, split_conclusion
-from vlmdemo.evals.batches.reporting.redaction import Redactor
+from vlmdemo.evals.batches.reporting.headline import describe_grading, list_terms, render_headline, split_conclusion
+from vlmdemo.evals.batches.reporting.redaction import UNNAMED_MODEL, Redactor
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.summary import render_summary
 from vlmdemo.evals.batches.reporting.verdict import Verdict
@@ -44,6 +44,7 @@ _META_SEARCH_LINES = 10
 # Reports began like this before they led with their conclusion. Those were not redacted either.
 _OLD_HEADER = re.compile(r"<header><h1>Batch report</h1>(.*?)</header>", re.DOTALL)
 _NAMESAKE_WORDS = re.compile(r" \(\d+\)| on a server| on server \d+")
+_WORD = re.compile(r"[^\W_]+")
 _ROWS_BLOCK_START = '<script type="application/json" id="rows">'
 
 
@@ -79,7 +80,8 @@ class ScoresSection(NamedTuple):
         redactor = self.make_redactor()
         conclusion, verdicts = self._split_conclusion()
         grading = redactor.redact_names(describe_grading(self.standings, self.evidence))
-        reasons = render_summary(self.standings, self.metric, self.evidence, verdicts)
+        models = list_terms(self.standings, redactor)
+        reasons = render_summary(self.standings, self.metric, self.evidence, verdicts, models)
         return render_headline(conclusion, grading, self.day, self.foreword) + redactor.redact_html(reasons)
 
     def render(self) -> str:
@@ -114,6 +116,7 @@ def write_report(
     template = (_STATIC / "report.html").read_text(encoding="utf-8")
     page = template.format(
         state=escape(_describe_size_and_progress(lines, len(standings), details.cell_count)),
+        state_class="warning" if len(lines) < details.cell_count else "hint",
         command=escape(redactor.redact_command(details.command)),
         notes=redactor.redact_html("".join(f"<li>{escape(note)}</li>" for note in details.notes)),
         warnings=redactor.redact_html("".join(f'<p class="warning">{escape(text)}</p>' for text in details.warnings)),
@@ -130,13 +133,15 @@ def list_column_specs(path: Path, answered_specs: Iterable[str]) -> list[str]:
     The report lists its columns without their folders and addresses, so each is matched to its spec in the results.
     """
     unmatched = list(answered_specs)
-    specs = []
-    for listed in json.loads(_read_meta(path, "vlmdemo-columns") or "[]"):  # Version 1 does not list them.
-        spec = next((spec for spec in unmatched if _could_be_listed_as(spec, listed)), listed)
-        specs.append(spec)
-        if spec in unmatched:
-            unmatched.remove(spec)
-    return specs + unmatched
+    listed_specs = json.loads(_read_meta(path, "vlmdemo-columns") or "[]")  # Version 1 does not list them.
+    matched: dict[int, str] = {}  # By the position in the list.
+    for is_match in (_could_be_listed_as, _could_be_listed_without_host):
+        for position, listed in enumerate(listed_specs):
+            spec = next((spec for spec in unmatched if is_match(spec, listed)), None)
+            if spec is not None and position not in matched:
+                matched[position] = spec
+                unmatched.remove(spec)
+    return [matched.get(position, listed) for position, listed in enumerate(listed_specs)] + unmatched
 
 
 def read_day(path: Path) -> date:
@@ -204,8 +209,19 @@ def _could_be_listed_as(spec: str, listed: str) -> bool:
     return listed == spec or (redacted != spec and _NAMESAKE_WORDS.sub("", listed) == _NAMESAKE_WORDS.sub("", redacted))
 
 
+def _could_be_listed_without_host(spec: str, listed: str) -> bool:
+    """Tell whether `listed` is this spec with words left out of its model's name.
+
+    Only the settings that a report was written with say which words were a host, and they may not be at hand.
+    """
+    model, _, settings = spec.partition(",")
+    listed_model, _, listed_settings = listed.partition(",")
+    listed_words = _WORD.findall(_NAMESAKE_WORDS.sub("", listed_model.replace(UNNAMED_MODEL, "")))
+    return settings == listed_settings and set(listed_words) < set(_WORD.findall(model))
+
+
 def _describe_size_and_progress(lines: Sequence[Line], column_count: int, planned_cell_count: int) -> str:
-    """Return the line under the report's title, without its last full stop."""
+    """Return the line on the batch's size, without its last full stop."""
     state = f"{plural(count_inputs(lines), 'input')}, {plural(column_count, 'column')}, {plural(len(lines), 'cell')}"
     if len(lines) < planned_cell_count:
         state += f" of {planned_cell_count:,}. The batch is not finished: run it again to go on"

@@ -10,8 +10,7 @@ from html import escape
 from vlmdemo.core.units import format_bytes, format_money
 from vlmdemo.evals.batches.reporting.agreement_verdict import format_agreement
 from vlmdemo.evals.batches.reporting.conclusion import Evidence
-from vlmdemo.evals.batches.reporting.document import render_models
-from vlmdemo.evals.batches.reporting.headline import list_terms
+from vlmdemo.evals.batches.reporting.document import ModelTerms, render_models
 from vlmdemo.evals.batches.reporting.judge_summary import render_judge_summary
 from vlmdemo.evals.batches.reporting.offers import list_offers, render_offers
 from vlmdemo.evals.batches.reporting.standings import Standing
@@ -78,10 +77,17 @@ def format_field_figures(standing: Standing) -> dict[str, str]:
 
 
 def render_summary(
-    standings: Sequence[Standing], metric: str | None, evidence: Evidence, verdicts: Sequence[Verdict]
+    standings: Sequence[Standing],
+    metric: str | None,
+    evidence: Evidence,
+    verdicts: Sequence[Verdict],
+    models: Sequence[ModelTerms],
 ) -> str:
     """Return the HTML of the verdicts, the licences, the tables and the charts."""
     figures = [format_figures(standing, metric, evidence) for standing in standings]
+    if not any(standing.failed for standing in standings):
+        for row in figures:
+            del row["Failed"]
     field_figures = [format_field_figures(standing) for standing in standings]
     plotted = [standing for standing in standings if standing.score and standing.seconds]
     charts = [_render_cost_chart(plotted, attribute, metric) for attribute in _COST_AXES]
@@ -92,7 +98,7 @@ def render_summary(
         footnote = f"Scores come with 95% intervals. {footnote}"
     return (
         "".join(_render_verdict(verdict) for verdict in verdicts)
-        + render_models(list_terms(standings))
+        + render_models(models)
         + (render_votes_summary(evidence.votes, standings) if evidence.votes else "")
         + render_judge_summary(evidence.judge)
         + render_offers(list_offers(standings, evidence))
@@ -136,6 +142,7 @@ def _render_table(
     # The fullest row decides the order of the labels, so that one which others lack does not end up last.
     fullest_first = sorted(figures, key=len, reverse=True)
     labels = list(dict.fromkeys(label for row in fullest_first for label in row))
+    labels = [label for label in labels if any(row.get(label) for row in figures)]
     if not labels:
         return ""
     head = "".join(f'<th scope="col">{escape(label)}</th>' for label in (corner_heading, *labels))

@@ -96,7 +96,7 @@ class Batch:
     _grades: GradeStore = field(init=False)
     _conversions: ConversionScorer = field(default_factory=ConversionScorer)
     _has_earlier_auto: bool = False  # Whether Auto keeps the meaning that it had when the batch was begun.
-    _warnings: list[str] = field(default_factory=list)  # These stand at the head of the report.
+    _warnings: list[str] = field(default_factory=list)  # These stand under the report's verdict.
 
     def __post_init__(self) -> None:
         self.columns = add_reference(self.columns, self.spec.reference)  # A column that was named twice runs once.
@@ -316,6 +316,32 @@ class Batch:
             write_report(file, finished, self.standings, self.evidence, details, self._collect_checkpoints())
         self.notes = [*self.notes, *self._warnings, *outputs.notes]
 
+    def _warn_of_box_formats(self, lines: Sequence[Line]) -> None:
+        """Warn of assumed box formats and of marks that could not be read, each once for all the columns."""
+        titles_by_format: dict[str, list[str]] = {}
+        unread_answers = []
+        for column in self.columns:
+            model = self._models[column]
+            checkpoint = model.checkpoint
+            grounding = checkpoint.get_grounding(model.options.box_format) if checkpoint else None
+            own_lines = [line for line in lines if line["column"] == column.spec]
+            has_marks = any(line.get("marks") for line in own_lines)
+            if has_marks and isinstance(grounding, NumericGrounding) and grounding.is_assumed:
+                titles_by_format.setdefault(str(grounding.box_format), []).append(column.title)
+            if unread_count := sum(has_unread_marks(line) for line in own_lines):
+                unread_answers.append(f"{plural(unread_count, 'answer')} of {column.title}")
+
+        remedy = "run again with --box-format or the column's box_format, which asks nothing again."
+        assumptions = []
+        for box_format, titles in titles_by_format.items():
+            subject = "every column" if len(titles) == len(self.columns) > 1 else " and of ".join(titles)
+            assumptions.append(f"The box format of {subject} is assumed to be {box_format}.")
+        if assumptions:
+            self._warnings.append(f"{' '.join(assumptions)} If the marks are misplaced, {remedy}")
+        if unread_answers:
+            places = " and in ".join(unread_answers)
+            self._warnings.append(f"In {places}, numbers could not be read as boxes or points. If they are, {remedy}")
+
     def _warn_of_doubtful_answers(self, lines: Sequence[Line]) -> None:
         incomplete_count = sum(is_incomplete(line) for line in lines)
         if incomplete_count:
@@ -323,23 +349,7 @@ class Batch:
                 f"Incomplete: {plural(incomplete_count, 'extraction')}. The values that were cut are left out, and "
                 f"each line's notes in {RESULTS_JSONL} say what cut them."
             )
-        for column in self.columns:
-            model = self._models[column]
-            checkpoint = model.checkpoint
-            grounding = checkpoint.get_grounding(model.options.box_format) if checkpoint else None
-            has_marks = any(line.get("marks") for line in lines if line["column"] == column.spec)
-            if has_marks and isinstance(grounding, NumericGrounding) and grounding.is_assumed:
-                self._warnings.append(
-                    f"The box format of {column.title} is assumed to be {grounding.box_format}. If its marks are "
-                    "misplaced, run again with --box-format or the column's box_format, which asks nothing again."
-                )
-            unread_count = sum(has_unread_marks(line) for line in lines if line["column"] == column.spec)
-            if unread_count:
-                self._warnings.append(
-                    f"In {plural(unread_count, 'answer')} of {column.title}, numbers could not be read as boxes or "
-                    "points. If they are, run again with --box-format or the column's box_format, which asks nothing "
-                    "again."
-                )
+        self._warn_of_box_formats(lines)
         shrunk_count = sum(bool(line.get("shrunk")) for line in lines)
         if shrunk_count:
             self._warnings.append(

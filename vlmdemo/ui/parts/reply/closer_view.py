@@ -4,20 +4,15 @@ In a closer look, the model first answers about the whole picture, then about a 
 answers is kept. The other regions, their places on the picture and the cost are folded away.
 """
 
-import math
-from functools import lru_cache
 from html import escape
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.core.errors import UserError
-from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Closer
 from vlmdemo.families.plan import plan_without_tokens
-from vlmdemo.media import Media
-from vlmdemo.media.trim import trim_margins
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
 from vlmdemo.ui.server.urls import VIEW_SIDE, make_thumbnail_url
-from vlmdemo.views.scene import AnnotationShape, convert_box_to_points, make_layer, pick_colour
+from vlmdemo.views.closer_look import build_regions_layer, choose_shown_look, describe_looks, trim_for_display
+from vlmdemo.views.scene import pick_colour
 
 _MAX_ANSWER_LENGTH = 240  # characters
 
@@ -33,8 +28,8 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
             return f"<ol>{_render_look('First look', exchange.closer_start.first_answer)}</ol>"
         return ""
 
-    shown_number = _choose_shown_look(closer)
-    region = _trim_for_display(closer.regions[shown_number - 1])
+    shown_number = choose_shown_look(closer)
+    region = trim_for_display(closer.regions[shown_number - 1])
     first_look = _render_look("First look", closer.answers[0], is_kept=closer.kept == 0)
     name = "Your box" if closer.chosen else "Closer look"
     closer_look = _render_look(name, closer.answers[shown_number], is_kept=closer.kept > 0)
@@ -45,38 +40,13 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
     )
 
 
-def _choose_shown_look(closer: Closer) -> int:
-    """Return the index in `closer.answers` of the region to enlarge.
-
-    It is the smallest of those that gave the kept answer, since its print is the easiest to check. If none did, it is
-    the smallest of all. A region that the visitor chose comes before those.
-    """
-    if closer.chosen:
-        return closer.kept
-    areas = {number: math.prod(region.size) for number, region in enumerate(closer.regions, 1)}
-    kept_text = closer.answers[closer.kept].text
-    agreeing_numbers = [number for number in areas if closer.answers[number].text == kept_text]
-    return min(agreeing_numbers or areas, key=lambda number: areas[number])
-
-
-@lru_cache(maxsize=32)  # A reply is rendered again for each of its tokens.
-def _trim_for_display(region: Media) -> Media:
-    """Return a region without its blank margins, so that its print can be shown larger."""
-    try:
-        return trim_margins(region)
-    except UserError:  # The file can no longer be read, which must not hide the answers.
-        return region
-
-
 def _render_details(closer: Closer, layout_settings: LayoutSettings | None) -> str:
     """Return the fold that has the whole picture with its boxes, the answer for each box, and the cost."""
     items = []
     for index, answer in enumerate(closer.answers[1:]):
         swatch = f'<i style="background:{pick_colour(index)}"></i>'
         items.append(_render_look(f"{swatch}Box {index + 1}", answer, is_kept=closer.kept == index + 1))
-    hint = f"All the looks took {plural(closer.visual_tokens, 'visual token')}."
-    if not closer.chosen:  # the model found the regions, and the visitor did not draw one
-        hint += " The one kept is the surest, counting those that agree with it."
+    hint = describe_looks(closer)
     if layout_settings:
         hint += "<span data-last> To look elsewhere, move a box or draw one.</span>"
     viewer = _render_regions(closer, layout_settings)
@@ -88,17 +58,7 @@ def _render_details(closer: Closer, layout_settings: LayoutSettings | None) -> s
 
 def _render_regions(closer: Closer, layout_settings: LayoutSettings | None) -> str:
     """Return a viewer of the whole picture, with a numbered box for each region."""
-    boxes: list[AnnotationShape] = [
-        {
-            "kind": "box",
-            "points": convert_box_to_points(region.box),
-            "colour": pick_colour(index),
-            "label": str(index + 1),
-            "mark": -1 - index,  # the answer's own marks count from 0, and must not be highlighted with these boxes
-        }
-        for index, region in enumerate(closer.regions)
-    ]
-    layer = make_layer("Where it looked", "box", pick_colour(0), boxes, marks=True)
+    layer = build_regions_layer(closer)
     picture = plan_without_tokens(closer.regions[0].whole)
     is_movable = layout_settings is not None
     return render_viewer(picture, [layer], brief=True, layout_settings=layout_settings, movable=is_movable)

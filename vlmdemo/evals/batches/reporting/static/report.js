@@ -57,11 +57,17 @@
   const hasOwnMarks = (drawing) => drawing.marks.some((layer) => !isExpected(layer) && layer.shapes.length);
   const colourAt = (position) => COLUMN_COLOURS[position % COLUMN_COLOURS.length];
 
-  // Returns a scene with the expected marks on a still picture, and each column's in its colour, or null if it has none.
+  // Returns the time, in seconds, at which the first of these marks shows on a clip, or undefined if none has a time.
+  function findMarkedTime(layers) {
+    const mark = layers.flatMap((layer) => layer.shapes).find((shape) => shape.span && "mark" in shape);
+    return mark && (mark.times?.at(-1) ?? (mark.span[0] + mark.span[1]) / 2);
+  }
+
+  // Returns a scene with the expected marks on a picture or clip, and each column's in its colour, or null if it has none.
   function combineMarks(row, picture, hiddenColumns) {
     const drawings = grading.order(row).map((at) => {
       const cell = row.cells[at];
-      return cell && drawingsOf(row, cell).find((each) => each.picture === picture && each.marks.length && !isClip(each));
+      return cell && drawingsOf(row, cell).find((each) => each.picture === picture && each.marks.length);
     });
     const first = drawings.find(Boolean);
     if (!first) return null;
@@ -71,40 +77,59 @@
       const own = drawing.marks.filter((layer) => !isExpected(layer));
       return own.map((layer) => ({ ...layer, colour, shapes: layer.shapes.map((shape) => ({ ...shape, colour })) }));
     });
-    return { ...sceneOf(row, first, ""), layers: [...first.marks.filter(isExpected), ...layers] };
+    const scene = { ...sceneOf(row, first, ""), layers: [...first.marks.filter(isExpected), ...layers] };
+    if (scene.frames) scene.frames = Object.keys(scene.view).map(Number); // those of all the columns
+    return scene;
   }
 
-  // Adds a picture to a row's head, and returns a function that draws its marks again.
+  // Adds a picture to a row's head, and returns a function that draws its marks again, on a clip at any new time.
   function addPicture(parent, row, picture, hiddenColumns) {
-    if (!combineMarks(row, picture, hiddenColumns)) {
+    const scene = combineMarks(row, picture, hiddenColumns);
+    if (!scene) {
       add(parent, "img", { src: block(picture)[0], alt: "" });
       return () => {};
     }
-    const canvas = add(parent, "canvas", { className: "sketch" });
-    const draw = () => sketch(canvas, combineMarks(row, picture, hiddenColumns), MARKED_PICTURE_SIDE);
+    const frame = scene.frames ? add(parent, "div") : parent;
+    const canvas = add(frame, "canvas", { className: "sketch" });
+    const clock = scene.frames && add(frame, "p", { className: "hint clock" });
+    let shownTime = findMarkedTime(scene.layers) ?? 0;
+    let drawn = Promise.resolve(); // A frame that loads slowly must not be painted over a later one.
+    function draw(time = shownTime) {
+      shownTime = time;
+      if (clock) clock.textContent = `At ${time.toFixed(1)} s`;
+      drawn = drawn.then(() => sketch(canvas, combineMarks(row, picture, hiddenColumns), time));
+    }
     draw();
     return draw;
   }
 
   // Adds the legend of a column's marks, which also shows and hides them on the row's pictures.
-  function addMarksSwitch(place, position, hiddenColumns, redraw) {
-    const label = Object.assign(document.createElement("label"), { className: "own-marks" });
+  // Each column may have marked another frame of a clip, so a button turns the clip to that frame.
+  function addMarksSwitch(place, drawings, position, hiddenColumns, redraws) {
+    const legend = document.createElement("div");
+    const label = add(legend, "label", { className: "own-marks" });
     const box = add(label, "input", { type: "checkbox", checked: true });
     add(label, "i").style.background = colourAt(position);
     label.append("Its marks");
     box.onchange = () => {
       if (box.checked) hiddenColumns.delete(position);
       else hiddenColumns.add(position);
-      redraw();
+      for (const redraw of redraws.values()) redraw();
     };
-    place.prepend(label);
+    for (const drawing of drawings) {
+      const time = findMarkedTime(drawing.marks);
+      if (time === undefined) continue;
+      add(legend, "button", { type: "button", className: "seek", textContent: `Show at ${time.toFixed(1)} s` }).onclick = () => {
+        if (!box.checked) box.click();
+        redraws.get(drawing.picture)(time);
+      };
+    }
+    place.prepend(legend);
   }
 
-  async function sketch(canvas, scene, longSide = 96) {
-    const [width, height] = scene.canvas.map((side) => Math.max(8, (side * longSide) / Math.max(...scene.canvas)));
+  async function sketch(canvas, scene, time) {
+    const [width, height] = scene.canvas.map((side) => Math.max(8, (side * MARKED_PICTURE_SIDE) / Math.max(...scene.canvas)));
     Object.assign(canvas, { width: 2 * width, height: 2 * height, style: `width:${width}px` });
-    const mark = scene.layers.flatMap((layer) => layer.shapes).find((shape) => shape.span && "mark" in shape);
-    const time = mark ? mark.times?.at(-1) ?? (mark.span[0] + mark.span[1]) / 2 : 0;
     const away = (index) => Math.abs(index - time * scene.fps);
     const picture = Pictures.get(scene.view[scene.frames?.reduce((best, index) => (away(index) < away(best) ? index : best)) ?? 0]);
     await picture.settled;
@@ -125,16 +150,51 @@
     }
   }
 
-  // Shows what was found against the reference, and then the page beside the result.
-  function fillPage(reply, row, cell) {
+  // Shows what was found against the reference, and then the result. `sharePage` takes its page away.
+  function fillPage(reply, cell) {
     if (!grading.blind()) {
       add(reply, "p", { textContent: cell.figures.join(" · ") });
       const list = add(reply, "ul", { className: cell.figures.length ? "findings" : "findings hint" });
       for (const textContent of cell.findings) add(list, "li", { textContent });
     }
-    const view = add(reply, "div", { innerHTML: cell.html }); // escaped when the report was written
-    if (row.picture) view.querySelector(".reading-sheet > img").src = block(row.picture)[0];
-    else view.querySelector(".reading-page").hidden = true;
+    const template = Object.assign(document.createElement("template"), { innerHTML: cell.html }); // escaped when the report was written
+    reply.append(...template.content.querySelectorAll(".reading-page, .reading-text, .reading-notes"));
+  }
+
+  // Moves a converted page to its row's head, with the boxes of all the columns. Those of one show at a time: the column
+  // that was last pointed at. The row becomes one reading view, in which each column's blocks have numbers of their own.
+  function sharePage(line, head, row) {
+    line.classList.add("reading");
+    const columnPages = [...line.querySelectorAll(".reading-page")].map((page) => {
+      const place = page.closest("td");
+      for (const part of place.querySelectorAll("[data-block]")) part.dataset.block = `${place.cellIndex}:${part.dataset.block}`;
+      page.remove();
+      return { page, place, boxes: [...page.querySelectorAll(".reading-sheet > i")] };
+    });
+    if (!row.picture || !columnPages.length) return;
+    line.classList.add("has-page");
+    line.style.setProperty("--columns", columns.length);
+    const bar = add(head, "div", { className: "page-caption" });
+    const caption = add(bar, "span", { className: "hint" });
+    add(bar, "button", { type: "button", className: "reading-zoom", textContent: "Enlarge the page", ariaPressed: line.matches(".enlarged") });
+    const sheet = head.appendChild(columnPages[0].page).querySelector(".reading-sheet");
+    sheet.append(...columnPages.flatMap(({ boxes }) => boxes));
+    Object.assign(sheet.querySelector("img"), { src: block(row.picture)[0], alt: "The page" });
+
+    function showBoxes(chosen) {
+      if (chosen.place.matches(".on-page")) return;
+      for (const each of columnPages) {
+        each.place.classList.toggle("on-page", each === chosen);
+        for (const box of each.boxes) box.hidden = each !== chosen;
+      }
+      const hasLostText = chosen.boxes.some((box) => box.matches(".reading-lost"));
+      const marks = hasLostText ? "Marked: the text lost by" : chosen.boxes.length ? "Linked to the blocks of" : "No boxes from";
+      caption.textContent = `${marks} ${chosen.place.dataset.column}`;
+    }
+    for (const each of columnPages) {
+      for (const name of ["pointermove", "pointerdown", "focusin"]) each.place.addEventListener(name, () => showBoxes(each));
+    }
+    showBoxes(columnPages.find(({ boxes }) => boxes.length) ?? columnPages[0]);
   }
 
   // Shows how an answer stands to the reference column's.
@@ -148,13 +208,10 @@
     // An error may name its model.
     if (cell.error) return add(place, "p", { className: "problem", textContent: grading.blind() ? "No answer" : cell.error });
     const [reply, drawings] = [add(place, "div", { className: "reply" }), drawingsOf(row, cell)];
-    // The row's head has the marks on still pictures. On a clip, each column may have marked another frame.
-    const sketched = drawings.find((drawing) => hasOwnMarks(drawing) && isClip(drawing));
-    if (sketched && !open && !row.isPage) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, sketched, columns[at]));
     grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
     if (cell.agreement && !grading.blind()) fillAgreement(add(reply, "div", { className: "agreement" }), cell.agreement);
     if (cell.incomplete) add(reply, "p", { className: "problem", textContent: "Incomplete: what was cut is left out." });
-    if (row.isPage) fillPage(reply, row, cell);
+    if (row.isPage) fillPage(reply, cell);
     else if (cell.fields.length && !open) fillFields(add(reply, "table", { className: "fields" }), cell.fields);
     else add(reply, "div", { className: "prose-text", innerHTML: cell.html }); // escaped when the report was written
     if (grading.blind()) return;
@@ -174,14 +231,14 @@
 
   function fillRow(line, row, open) {
     line.replaceChildren();
-    line.className = open ? "open" : "";
+    line.classList.toggle("open", open);
     const head = add(line, "th", { scope: "row" });
     const pictures = row.isPage ? [] : picturesOf(row).filter(Boolean);
     // A blind grader cannot open a row, and so needs all its pictures here.
     const hiddenColumns = new Set(); // The positions of those whose marks are switched off.
     const thumbnails = pictures.filter((picture, at) => grading.blind() || at < MAX_THUMBNAILS || combineMarks(row, picture, hiddenColumns));
     const strip = pictures.length > 1 ? add(head, "div", { className: "thumbnails" }) : head;
-    const redraws = thumbnails.map((picture) => addPicture(strip, row, picture, hiddenColumns));
+    const redraws = new Map(thumbnails.map((picture) => [picture, addPicture(strip, row, picture, hiddenColumns)]));
     if (thumbnails.length < pictures.length) add(strip, "span", { className: "hint", textContent: `and ${pictures.length - thumbnails.length} more` });
     add(head, "b", { textContent: row.file });
     add(head, "p", { dir: "auto", textContent: row.prompt });
@@ -193,11 +250,11 @@
       place.dataset.column = titles()[position];
       fillCell(place, row, row.cells[at], at, open);
       const drawings = row.cells[at] && !row.isPage ? drawingsOf(row, row.cells[at]) : [];
-      if (drawings.some((drawing) => hasOwnMarks(drawing) && !isClip(drawing))) {
-        addMarksSwitch(place, position, hiddenColumns, () => redraws.forEach((redraw) => redraw()));
-      }
+      if (drawings.some(hasOwnMarks)) addMarksSwitch(place, drawings, position, hiddenColumns, redraws);
     });
+    if (row.isPage) sharePage(line, head, row);
     line.onclick = ({ target }) => {
+      if (target.closest(".reading-page")) return;
       if (grading.blind()) target.matches("th img") && target.classList.toggle("large");
       else if (target === button || target.matches(".sketch, th img")) fillRow(line, row, !open).focus({ preventScroll: true });
     };
