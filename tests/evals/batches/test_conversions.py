@@ -63,6 +63,7 @@ def test_pages_are_scored_against_the_text_layer_and_joined_in_one_file(batch):
     assert (second["lost_numbers"], second["invented_numbers"], second["table_score"]) == (["9,300"], ["9,800"], None)
     assert "1 number lost and 1 invented" in batch.said
     assert "the PDF's own text for 3 pages" in batch.said
+    assert "box format" not in batch.said  # A page's format says how its boxes are written.
     markdown = Path("out/markdown/1/log.md").read_text()
     assert markdown.index(PAGES[0]) < markdown.index("9,800") < markdown.index(PAGES[2])
     row = list(csv.DictReader(io.StringIO(batch.files()["results.csv"].decode("utf-8-sig"))))[1]

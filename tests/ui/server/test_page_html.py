@@ -50,7 +50,7 @@ def test_a_link_previews_with_our_name_and_picture(server):
 
 def test_the_manual_lists_every_page_once_and_begins_with_the_walk_through(server):
     _, _, navigation = httpx.get(f"{server}/manual/glossary.md").text.partition("<nav")
-    names = re.findall(r'href="([^"]+)"', navigation)
+    names = re.findall(r'href="([^"]+\.md)"', navigation)
     assert names[0] == "index.md"
     assert sorted(names) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
 

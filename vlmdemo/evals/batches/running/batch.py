@@ -325,7 +325,8 @@ class Batch:
             checkpoint = model.checkpoint
             grounding = checkpoint.get_grounding(model.options.box_format) if checkpoint else None
             own_lines = [line for line in lines if line["column"] == column.spec]
-            has_marks = any(line.get("marks") for line in own_lines)
+            # A converted page's boxes are read by the page's own format.
+            has_marks = any(line.get("marks") and "markdown" not in line for line in own_lines)
             if has_marks and isinstance(grounding, NumericGrounding) and grounding.is_assumed:
                 titles_by_format.setdefault(str(grounding.box_format), []).append(column.title)
             if unread_count := sum(has_unread_marks(line) for line in own_lines):
