@@ -257,3 +257,10 @@ def test_the_reference_outlasts_a_restart_and_holds_only_while_it_is_a_column(pa
     assert offers.find_reference(restarted.item) == Column(QWEN).spec
     restarted.pick("budget 0", "200")
     assert offers.find_reference(restarted.item) is None
+
+
+def test_a_guest_reads_nothing_of_the_servers_disk_in_the_history(tmp_path):
+    page = Page(tmp_path, public=True)
+    guests, owners = (build_dialog_value(page.history, owner, page.tab.settings, "", False) for owner in ("guest", ""))
+    assert guests["keeping"] == "Kept on the server, for this browser alone, until you delete it."
+    assert "GB" in owners["keeping"]

@@ -8,7 +8,7 @@ from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, cut_region, open_media
 from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.parts.viewers import viewers
-from vlmdemo.ui.parts.viewers.suggestions import render_clip_suggestion
+from vlmdemo.ui.parts.viewers.suggestions import render_clip_suggestion, render_lineup_suggestion
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks
 from vlmdemo.ui.server.pages import TabState
 from vlmdemo.ui.visitor import Visitor
@@ -54,3 +54,20 @@ def test_a_span_is_quoted_as_it_will_be_sent_beside_the_clip_that_it_is_from(cli
         cost = preview({"span": "0,2"})["cost"]
         assert cost.startswith(f"3 stills, {sent.tokens:,} visual tokens")
         assert cost.endswith(f"and {earlier.tokens - first.visual_tokens:,} more for the other inputs")
+
+
+def test_a_stretched_region_has_its_warning_in_the_fold():
+    layout_settings = LayoutSettings(resolve("HuggingFaceTB/SmolVLM-256M-Instruct"), budget=64)
+    region = cut_region(open_media(CAT)[0], Region((0, 0, 400, 100)))
+    shown, folded = render_remarks(layout_settings.plan(region)).split("<details")
+    assert "distorted" not in shown
+    assert "distorted" in folded
+    assert "distorted" in viewers.render_warning(layout_settings.plan(picture_of((400, 100))))
+
+
+def test_a_card_among_others_offers_a_budget_unless_it_is_at_full_detail():
+    picture = picture_of((4000, 3000))
+    for budget, fix in ((324, 'data-pick="budget 0"'), (None, "Choose a region")):
+        layout_settings = LayoutSettings(resolve(MOLMO), budget)
+        shrunk = picture if budget is None else picture_of((1000, 700))
+        assert fix in render_lineup_suggestion(layout_settings, layout_settings.plan(shrunk))

@@ -18,6 +18,7 @@ PAGE_SCRIPTS = (
     "static/fill.js",
     "static/frame.js",
     "static/page.js",
+    "batch/next_step.js",
     "navigation/place.js",
     "parts/camera/live.js",
     "parts/reply/reply.js",

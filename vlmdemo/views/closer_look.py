@@ -1,13 +1,9 @@
 """Choose what is shown of a closer look, in the page and in an export: one enlarged region, and the boxes of all."""
 
 import math
-from functools import lru_cache
 
-from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Closer
-from vlmdemo.media import Media
-from vlmdemo.media.trim import trim_margins
 from vlmdemo.views.scene import AnnotationShape, Layer, convert_box_to_points, make_layer, pick_colour
 
 
@@ -23,15 +19,6 @@ def choose_shown_look(closer: Closer) -> int:
     kept_text = closer.answers[closer.kept].text
     agreeing_numbers = [number for number in areas if closer.answers[number].text == kept_text]
     return min(agreeing_numbers or areas, key=lambda number: areas[number])
-
-
-@lru_cache(maxsize=32)  # A reply is rendered again for each of its tokens.
-def trim_for_display(region: Media) -> Media:
-    """Return a region without its blank margins, so that its print can be shown larger."""
-    try:
-        return trim_margins(region)
-    except UserError:  # The file can no longer be read, which must not hide the answers.
-        return region
 
 
 def build_regions_layer(closer: Closer) -> Layer:

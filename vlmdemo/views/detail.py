@@ -82,6 +82,8 @@ def format_stretch(layout: Layout) -> str:
 def list_detail_warnings(visual: Visual) -> list[Note]:
     """Return a warning for each way in which the model's view of an input loses detail or wastes tokens."""
     warnings = list_losses(visual)
+    if _is_cut_out(visual):
+        warnings += _list_distortions(visual.layout)
     # A region of a PDF is rendered at a higher resolution, which does add detail, so that part does not count.
     enlargement = compute_scale(visual) / visual.media.zoom
     if enlargement >= _WASTEFUL_SCALE:
@@ -113,10 +115,21 @@ def list_losses(visual: Visual) -> list[Note]:
         verb = "will" if scale <= _ILLEGIBLE_SCALE else "may"
         warnings.append(Note("detail", f"Shrunk {1 / scale:,.1f} times: small text {verb} be lost."))
 
-    stretch = compute_stretch(layout)
-    if max(stretch, 1 / stretch) >= _DISTORTING_STRETCH:
-        warnings.append(Note("detail", f"Stretched {format_stretch(layout)}: shapes are distorted."))
+    if not _is_cut_out(visual):  # A region around a line of print is always stretched, and still reads better.
+        warnings += _list_distortions(layout)
     return warnings
+
+
+def _is_cut_out(visual: Visual) -> bool:
+    region = visual.media.region
+    return bool(region and region.box)
+
+
+def _list_distortions(layout: Layout) -> list[Note]:
+    stretch = compute_stretch(layout)
+    if max(stretch, 1 / stretch) < _DISTORTING_STRETCH:
+        return []
+    return [Note("detail", f"Stretched {format_stretch(layout)}: shapes are distorted.")]
 
 
 def suggest_more_frames(visual: Visual) -> int | None:

@@ -155,6 +155,8 @@ class ViewerOptions(TypedDict, total=False):
     title: str  # It is added to the caption of a downloaded picture.
     movable: bool  # The user can drag a box to choose another region.
     moment: float  # The time at which a clip opens.
+    document: bool  # It is a document's page, so the layout's lines let the print show through.
+    content: Box  # The part of a page that has its print, on which the viewer opens.
 
 
 class Scene(SceneSources, ViewerOptions):

@@ -59,7 +59,7 @@ def test_a_mark_on_a_region_lands_on_the_right_original_pixel(me, script, tmp_pa
     box = drag(me, viewer, np.array([500, 60]) * scale, np.array([780, 400]) * scale)
     assert box == pytest.approx(np.array([500, 60, 780, 400]) * scale, abs=4 * scale)
     me.press("Ask about this")
-    expect(me.tiles.locator("h3")).to_contain_text("region {},{},{},{}".format(*box))
+    expect(me.tiles.locator("h3")).to_have_attribute("title", re.compile("region {},{},{},{}".format(*box)))
     spot = np.array([700, 150]) * scale
     told = (1000 * (spot - box[:2]) / np.subtract(box[2:], box[:2])).round().astype(int)
     script.write_text(json.dumps({"point_2d": told.tolist()}))
@@ -80,9 +80,9 @@ def test_a_region_by_keyboard_survives_a_reload_and_can_be_taken_back(me):
     me.tiles.get_by_role("button", name="Region", exact=True).press("Enter")
     for key in ("ArrowRight", "Shift+ArrowDown", "Enter"):
         me.page.keyboard.press(key)
-    expect(me.tiles.locator("h3")).to_have_text("chelsea.png, region 125,75,350,233")
+    expect(me.tiles.locator("h3")).to_have_attribute("title", "chelsea.png, region 125,75,350,233")
     me.reload()
-    expect(me.tiles.locator("h3")).to_contain_text("region")
+    expect(me.tiles.locator("h3")).to_have_text("Part of chelsea.png")
     me.press("Send it whole")
     expect(me.tiles.locator("h3")).to_have_text("chelsea.png")
 

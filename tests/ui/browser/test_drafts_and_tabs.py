@@ -79,7 +79,7 @@ def test_typing_straight_after_choosing_a_region_loses_no_key(me):
     choose_region(me, me.tiles)
     me.press("Ask about this")
     me.box.press_sequentially("What is the ticket number?", delay=15)
-    expect(me.tiles.locator("h3")).to_contain_text("region")
+    expect(me.tiles.locator("h3")).to_contain_text("Part of")
     assert me.box.input_value() == "What is the ticket number?"
 
 
@@ -447,3 +447,28 @@ def test_a_mistyped_token_is_named_and_does_not_replace_the_right_one(me, visit,
     expect(other.warnings).to_contain_text("not this server's")
     assert as_owner(url).endswith(kept)
     assert other.page.evaluate("localStorage['vlmdemo-secret']") == kept
+
+
+def test_tiles_opens_on_the_picture_that_the_visitor_comes_from(me):
+    lineup = me.page.locator("#lineup")
+    me.page.get_by_role("button", name="set all four side by side").press("Enter")
+    expect(lineup).to_contain_text("coffee.png is")
+    expect(me.page.get_by_role("tab", name="Tiles")).to_be_focused()
+    me.open_tab("Chat")
+    me.attach(CAT)
+    Comparing(me).ask("What?", EXAMPLES / "ticket.png")
+    me.open_tab("Chat")
+    expect(me.tiles).to_be_visible()
+    me.open_tab("Tiles")
+    expect(lineup).to_contain_text(f"{CAT.name} is")
+
+
+def test_a_batchs_next_step_comes_into_view_with_the_focus(me, model_server):
+    model_server.script = ENDLESS
+    me.open_tab("Batch")
+    me.page.get_by_role("button", name="Use an example with known answers").press("Enter")
+    for button in ("#batch-run", "#batch-stop"):
+        expect(me.page.locator(button)).to_be_focused()
+        expect(me.page.locator(button)).to_be_in_viewport()
+        me.page.keyboard.press("Enter")
+    expect(me.page.locator("#batch-run")).to_be_focused()

@@ -272,10 +272,10 @@ def test_the_tiles_tab_has_one_toolbar_for_a_png_and_a_region(me, tmp_path):
     expect(lineup.locator("vlm-toolbar button:visible")).to_have_text(["As received", "Region", "+", "View"])
     saved = Image.open(me.downloaded(unfold(lineup).get_by_role("button", name="Download PNG"), tmp_path))
     assert saved.width >= 4 * 1200
-    lineup.get_by_role("button", name="Region").press("Enter")
+    lineup.get_by_role("button", name="Region", exact=True).press("Enter")
     expect(lineup.locator(".region output")).to_contain_text(["visual tokens"] * 4)
     me.press("Ask in Chat")
-    expect(me.tiles.locator("h3")).to_contain_text("region")
+    expect(me.tiles.locator("h3")).to_contain_text("Part of")
 
 
 def test_a_mark_named_tokens_has_a_switch_of_its_own(answered):

@@ -21,8 +21,9 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.media import Clip, Media, MissingFile, Picture
 from vlmdemo.views.answer_html import render_field_table, render_prose
-from vlmdemo.views.closer_look import build_regions_layer, choose_shown_look, describe_looks, trim_for_display
+from vlmdemo.views.closer_look import build_regions_layer, choose_shown_look, describe_looks
 from vlmdemo.views.detail import list_detail_warnings, list_losses
+from vlmdemo.views.framing import trim_for_display
 from vlmdemo.views.mark_layers import build_mark_layers
 from vlmdemo.views.reading import render_reading_view
 from vlmdemo.views.scene import pick_colour

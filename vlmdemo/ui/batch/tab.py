@@ -86,8 +86,8 @@ class BatchTab(ItemTab):
 
     def _add_status_components(self) -> None:
         with gr.Row(elem_id="batch-buttons"):
-            self._run_button = gr.Button("Run the batch", variant="primary", size="md")
-            self._stop_button = gr.Button("Stop", size="md", visible=False)
+            self._run_button = gr.Button("Run the batch", variant="primary", size="md", elem_id="batch-run")
+            self._stop_button = gr.Button("Stop", size="md", visible=False, elem_id="batch-stop")
             self._new_button = gr.Button("New", size="md", visible=False)
         self._chosen = create_panel("", "batch-chosen")  # The judge and the reference, once there are any.
         self._offer_form = create_widget(Path(__file__).with_name("offers.html"), "", "batch-offers")

@@ -22,7 +22,7 @@ from vlmdemo.views.scene import build_scene
 from vlmdemo.views.summary import describe_layout
 from vlmdemo.views.tile_layers import build_tile_layers
 
-_PICTURE_NAME = "coffee.png"
+SHOWCASE_PICTURE = "coffee.png"
 _FIGURE_WIDTH_PX = 560
 _JPEG_QUALITY = 82
 
@@ -30,7 +30,7 @@ _JPEG_QUALITY = 82
 @cache
 def render_showcase() -> str:
     """Publish the showcase's pictures, and return its HTML."""
-    (media,) = open_media(EXAMPLES_FOLDER / _PICTURE_NAME)
+    (media,) = open_media(EXAMPLES_FOLDER / SHOWCASE_PICTURE)
     image = media.load()
     figures = []
     token_counts = []
@@ -44,7 +44,8 @@ def render_showcase() -> str:
         "How a model cuts your picture decides what it can read, and what you pay.</p>"
         f'<div class="families">{"".join(figures)}</div>'
         '<p class="hint">Each cell is one token, at the model’s default. Attach a file to see it cut here, or '
-        '<button type="button" class="link" data-tab="tiles">set all four side by side</button>.</p>'
+        f'<button type="button" class="link" data-tab="tiles" data-picture="{SHOWCASE_PICTURE}">'
+        "set all four side by side</button>.</p>"
     )
 
 

@@ -18,13 +18,14 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, TOKEN_SIDE
 from vlmdemo.families.plan import plan, plan_without_tokens
 from vlmdemo.families.request import Request, Turn
-from vlmdemo.media import Clip, Media, MissingFile, Picture
+from vlmdemo.media import Clip, Media, MissingFile, Picture, Region
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.parts.viewers.search_plan import list_search_turns, render_search_plan
 from vlmdemo.ui.parts.viewers.suggestions import render_clip_suggestion, render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import (
     LayoutSettings,
+    is_document,
     render_basis_label,
     render_crop_gallery,
     render_details,
@@ -107,17 +108,15 @@ def render_tiles_panel(
     heading = _render_heading(tab_state.model, layout_settings, visuals)
     cards = []
     for index, (card_input, visual) in enumerate(zip(inputs, visuals, strict=True)):
-        has_viewer = index < _MAX_VIEWERS
-        buttons = ""
-        if has_viewer:
+        fix = ""
+        if index < _MAX_VIEWERS:
             can_suggest_trim = not trim and index < _MAX_INPUTS_CHECKED_FOR_MARGINS
-            buttons = render_suggestions(layout_settings, visual, can_suggest_trim) or render_clip_suggestion(visual)
-        buttons += _render_revert_buttons(card_input, visual)
+            fix = render_suggestions(layout_settings, visual, can_suggest_trim) or render_clip_suggestion(visual)
         pruning_mask = _find_pruning_mask(thread, checkpoint, visual)
         # A region takes the place of its file in the draft, whereas a file that was sent stays in the conversation.
         other_inputs = [other.media for other in inputs if other is not card_input or not card_input.attachment]
         card_settings = layout_settings._replace(other_inputs=tuple(other_inputs))
-        cards.append(_render_card(card_settings, visual, pruning_mask, buttons, has_viewer))
+        cards.append(_render_card(card_settings, card_input, visual, pruning_mask, fix, index))
     return f"<div>{problems}</div>{heading}{''.join(cards)}"
 
 
@@ -140,8 +139,8 @@ def _render_search(
         return html
     visual = plan_without_tokens(inputs[0].media)
     viewer = render_viewer(visual, layers=[], brief=True)
-    remarks = f'<ul class="notes"><li class="cures">{_render_revert_buttons(inputs[0], visual)}</li></ul>'
-    header = f"<header><h3>{escape(visual.media.name)}</h3></header>"
+    remarks = _render_revert_buttons(inputs[0], visual)
+    header = f"<header>{_render_title(inputs[0], visual)}</header>"
     return f'{html}<article class="card search-card">{header}{viewer}{remarks}</article>'
 
 
@@ -228,7 +227,20 @@ def _render_revert_buttons(card_input: _Input, visual: Visual) -> str:
         if media.page is not None and not is_only_chosen_page:
             html += f"<span>While it has a region, the rest of {escape(attachment.name)} is not sent.</span>"
         html += _render_button(name="whole", value=f"{media.page or 0} {attachment.key}", label="Send it whole")
-    return html
+    return f'<p class="cures reverts">{html}</p>' if html else ""
+
+
+def _render_title(card_input: _Input, visual: Visual) -> str:
+    """Return a card's title in words. A region's coordinates are left to its tooltip."""
+    media = card_input.media
+    title = media.name
+    if media.region and media.region.box:
+        title = f"Part of {media.whole.name}"
+        if media.region.span:
+            title += f", {Region(span=media.region.span)}"
+    if visual.media != media:
+        title += ", trimmed"
+    return f'<h3 title="{escape(visual.media.name)}">{escape(title)}</h3>'
 
 
 def _render_button(name: str, value: str, label: str) -> str:
@@ -248,17 +260,27 @@ def _find_pruning_mask(thread: Thread, checkpoint: Checkpoint, visual: Visual) -
 
 
 def _render_card(
-    layout_settings: LayoutSettings, visual: Visual, pruning_mask: bytes | None, buttons: str, has_viewer: bool
+    layout_settings: LayoutSettings,
+    card_input: _Input,
+    visual: Visual,
+    pruning_mask: bytes | None,
+    fix: str,
+    index: int,
 ) -> str:
     facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in describe_layout(visual).items())
     will_be_pruned = visual.tokens < visual.layout.visual_tokens
     if will_be_pruned and not pruning_mask:
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
-    viewer = render_tiles_viewer(layout_settings, visual, pruning_mask, as_received=True) if has_viewer else ""
+    viewer = ""
+    if index < _MAX_VIEWERS:
+        fits_print = index < _MAX_INPUTS_CHECKED_FOR_MARGINS
+        viewer = render_tiles_viewer(layout_settings, visual, pruning_mask, as_received=True, fits_print=fits_print)
     cost = f'{render_basis_label(visual.layout)}<span class="cost">{format_cost(visual, "visual token")}</span>'
     facts_html = render_with_global_view(layout_settings.checkpoint, visual, f"<dl>{facts}</dl>")
     gallery = render_crop_gallery(layout_settings.checkpoint, visual)
+    css_classes = "card document" if is_document(visual.media) else "card"
     return (
-        f'<article class="card"><header><h3>{escape(visual.media.name)}</h3>{cost}</header>'
-        f"{render_warning(visual, buttons)}{viewer}{render_details(visual, facts_html + gallery)}</article>"
+        f'<article class="{css_classes}"><header>{_render_title(card_input, visual)}{cost}</header>'
+        f"{render_warning(visual, fix)}{viewer}{render_details(visual, facts_html + gallery)}"
+        f"{_render_revert_buttons(card_input, visual)}</article>"
     )

@@ -315,8 +315,8 @@ class Navigation:
         return self._visitors.get_current(token), token
 
     def _lacks_owner_secret(self, visitor: Visitor) -> bool:
-        """Return whether the machine's owner has a history that this visitor does not see."""
-        return bool(self._visitors.owner_secret) and visitor.owner != MACHINE_OWNER
+        """Return whether this may be the owner in another browser. Anyone else has no use for the owner's address."""
+        return self._settings.is_private and bool(self._visitors.owner_secret) and visitor.owner != MACHINE_OWNER
 
     def _switch_to_item(self, visitor: Visitor, token: str, item: Item) -> Updates:
         """Show an item and select its tab, as a step that Back can undo."""

@@ -12,9 +12,31 @@ window.vlmdemo = {
   },
 
   showTab(id) {
-    document.querySelector(`#tabs [role=tab][data-tab-id="${id}"]`).click();
+    const tab = document.querySelector(`#tabs [role=tab][data-tab-id="${id}"]`);
+    tab.click();
+    tab.focus(); // what had the focus is hidden now
   },
+
+  // Wait until `find` returns something, and return that. It gives up after about a second.
+  async waitFor(find) {
+    for (let frame = 0; frame < 60 && !find(); frame++) await new Promise(requestAnimationFrame);
+    return find();
+  },
+  // Scroll to a part that has just been drawn. The page around a frame can scroll there only once the frame has grown.
+  async reveal(part, block = "nearest") {
+    await new Promise(requestAnimationFrame);
+    await this.waitFor(() => !window.parentIFrame || document.querySelector("#tabs").getBoundingClientRect().bottom + scrollY <= innerHeight);
+    part.scrollIntoView({ block });
+  },
+
+  seenPicture: "", // the key of the picture in the tab that was left last, with which the Tiles tab opens
 };
+
+addEventListener("click", ({ target }) => {
+  if (!target.closest?.("#tabs [data-tab-id]")) return;
+  const viewer = shownTab()?.querySelector("#tiles vlm-viewer, #comparison .exchange:last-child vlm-viewer");
+  window.vlmdemo.seenPicture = viewer?.scene?.key ?? "";
+}, true);
 
 // A saved conversation opens, also when it is chosen with the paper clip.
 addEventListener("change", (event) => {
@@ -53,7 +75,10 @@ addEventListener("input", ({ target }) => {
 addEventListener("click", ({ target }) => target.matches?.("[data-open]") && document.querySelector("#opener input").click());
 
 addEventListener("click", ({ target, detail }) => {
-  if (target.dataset?.tab) window.vlmdemo.showTab(target.dataset.tab);
+  if (target.dataset?.tab) {
+    window.vlmdemo.showTab(target.dataset.tab);
+    window.vlmdemo.seenPicture = target.dataset.picture ?? "";
+  }
   // A cure for a shrunk picture, which follows that picture's viewer, unless the card has only one.
   const cure = target.closest?.("[data-choose]");
   const viewers = [...(cure?.closest(".card").querySelectorAll("vlm-viewer") ?? [])];

@@ -15,6 +15,7 @@ from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.other.layout import UnknownGeometry
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media
+from vlmdemo.ui.parts.viewers.suggestions import render_lineup_suggestion
 from vlmdemo.ui.parts.viewers.viewers import (
     LayoutSettings,
     render_basis_label,
@@ -196,12 +197,14 @@ def _render_layout(entry: _Entry) -> str:
     checkpoint = entry.checkpoint
     visual = entry.visual
     summary = f"<p>{render_basis_label(visual.layout)}{escape(_summarize_layout(visual))}</p>"
-    viewer = render_tiles_viewer(LayoutSettings(checkpoint, entry.budget), visual, link=_VIEWER_LINK)
+    layout_settings = LayoutSettings(checkpoint, entry.budget)
+    viewer = render_tiles_viewer(layout_settings, visual, link=_VIEWER_LINK)
+    warning = render_warning(visual, render_lineup_suggestion(layout_settings, visual))
     details = render_details(visual, render_crop_gallery(checkpoint, visual))
     overflow_warning = ""
     if entry.prompt.token_count >= checkpoint.geometry.context:
         overflow_warning = render_problem("This does not fit the model's context.")
-    return f"{viewer}{summary}{render_warning(visual)}{overflow_warning}{details}"
+    return f"{viewer}{summary}{warning}{overflow_warning}{details}"
 
 
 def _summarize_layout(visual: Visual) -> str:

@@ -16,15 +16,17 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
 from vlmdemo.families.other.measured import MeasuredGeometry
 from vlmdemo.media import Media, TooManyPages, open_media
+from vlmdemo.ui.chat.showcase import SHOWCASE_PICTURE
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.budget import create_budget_control
 from vlmdemo.ui.parts.panel.panel import create_panel, render_select
 from vlmdemo.ui.parts.tabs.event import TabEvent
+from vlmdemo.ui.parts.viewers.viewers import make_media_key
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.cards import LineupModel, render_lineup
 from vlmdemo.ui.tiles.slots import Slots
 from vlmdemo.ui.visitor import Visitor
-from vlmdemo.ui.widgets import InputValues, Updates, add_listener, combine_triggers, render_problem
+from vlmdemo.ui.widgets import InputValues, Updates, add_listener, combine_triggers, create_hidden_field, render_problem
 
 _EXAMPLE_NAMES = ("invoice.png", "chelsea.png", "chart.png", "bunny.mp4")
 _DEFAULT_QUESTION = "Describe this."
@@ -36,6 +38,7 @@ class TilesChoices:
 
     inputs: list[Media] = field(default_factory=list)  # The inputs in the menu, the latest first.
     selected_input: Media | None = None
+    seen_key: str = ""  # The key of the picture that the visitor came from, when the tab was last opened.
     slots: Slots = field(default_factory=Slots)
     budget_text: str = "released"  # The budget as it was typed, which may not be valid.
     budget: Budget = "released"  # The last budget that was valid.
@@ -75,9 +78,11 @@ class TilesTab:
         self._question_box = gr.Textbox(
             _DEFAULT_QUESTION, label="The question in these prompts", elem_id="lineup-question"
         )
+        self._seen_field = create_hidden_field()
         self.outputs = {self._input_menu, self._lineup, self._budget_control, self._question_box}
 
-        self._listen(tab.select, self._collect_inputs)
+        send_seen_key = "(address) => [address, window.vlmdemo.seenPicture]"
+        self._listen(tab.select, self._open_on_seen_picture, extra_inputs=[self._seen_field], js=send_seen_key)
         self._listen(self._upload_button.upload, self._open_uploads, extra_inputs=[self._upload_button])
         self._listen(self._input_menu.pick, self._apply_pick)
         self._listen(self._lineup.pick, self._apply_pick, trigger_mode="multiple")  # Each changes another slot.
@@ -97,6 +102,7 @@ class TilesTab:
         change_choices: Callable[[TabEvent, TilesChoices], None],
         extra_inputs: Iterable[Any] = (),
         trigger_mode: str = "always_last",
+        js: str | None = None,
     ) -> None:
         """Whenever a Gradio event fires, let a function change the visitor's choices, and then redraw the tab."""
 
@@ -108,14 +114,31 @@ class TilesTab:
             event.data = data
             event.input_values = values
             choices = _get_choices(event.visitor)
+            earlier_budget_text = choices.budget_text
             change_choices(event, choices)
             choices.slots.follow_chat(event.tab_state.model, self._picker)
             choices.change_count += 1
+            if self._budget_control not in inputs and choices.budget_text != earlier_budget_text:
+                yield {self._budget_control: choices.budget_text}  # A card's button has set it.
             yield from self._draw_while_measuring(event, choices)
 
         inputs = {self._chat.address_field, *extra_inputs}
-        outputs = {self._input_menu, self._lineup}
-        add_listener(trigger, handle, inputs, outputs, trigger_mode=trigger_mode)
+        outputs = {self._input_menu, self._lineup, self._budget_control} - inputs
+        add_listener(trigger, handle, inputs, outputs, trigger_mode=trigger_mode, js=js)
+
+    def _open_on_seen_picture(self, event: TabEvent, choices: TilesChoices) -> None:
+        """Select the picture that the visitor comes from. If nothing is new since last time, their own choice stays."""
+        seen_key = event.input_values[self._seen_field]
+        earlier_input = choices.selected_input
+        self._collect_inputs(event, choices)
+        if seen_key == SHOWCASE_PICTURE:
+            showcase = open_media(EXAMPLES_FOLDER / SHOWCASE_PICTURE, self._settings)
+            choices.add_inputs(showcase)
+            choices.selected_input = showcase[0]
+        elif seen_key != choices.seen_key or choices.selected_input != earlier_input:
+            seen_inputs = (media for media in choices.inputs if make_media_key(media) == seen_key)
+            choices.selected_input = next(seen_inputs, choices.selected_input)
+        choices.seen_key = seen_key
 
     def _collect_inputs(self, event: TabEvent, choices: TilesChoices) -> None:
         """Fill an empty menu with the examples. Then add the files that the visitor has attached or sent since."""
@@ -153,11 +176,13 @@ class TilesTab:
             return visitor.open_file(path, self._settings, pages=(range(1, limit + 1),)), note
 
     def _apply_pick(self, event: TabEvent, choices: TilesChoices) -> None:
-        """Apply a choice in the menu of inputs, or the use of a control of the slots."""
+        """Apply a choice in the menu of inputs, the budget that a card suggests, or a control of the slots."""
         choices.upload_error = ""
         if event.data.name == "input":
             index = min(int(event.data.value), len(choices.inputs) - 1)
             choices.selected_input = choices.inputs[index]
+        elif event.data.name == "budget 0":
+            choices.budget_text = str(event.data.value)
         else:
             choices.slots.apply_pick(event.data.name, str(event.data.value), self._picker)
 

@@ -141,7 +141,7 @@ const Paint = (() => {
     if (picture) image(pen, picture, picturePlace, view);
     if (drawn.region?.box) dimAround(pen, drawn.region.box, view.drawing, view);
     // Whoever zooms in is judging the print, so the layout's lines fade and its numbers go.
-    const faded = Math.max(0.25, 1 / (view.zoom ?? 1));
+    const faded = Math.max(0.25, (drawn.document ? 0.45 : 1) / (view.zoom ?? 1));
     const [labels, labelled] = [[], !drawn.layers.some((layer) => layer.swatch === "labels" && !view.isOn(layer))];
     for (const layer of drawn.layers.filter(view.isOn)) {
       for (const shape of layer.shapes.filter((each) => each.kind === "track" || shows(each, view.time))) {

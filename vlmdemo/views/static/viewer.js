@@ -1,5 +1,5 @@
 // <vlm-viewer scene="{JSON}" link="name">: a picture or clip with its layers, to zoom, pan and save.
-// One that shows a region or a closer look opens zoomed in on it.
+// One that shows a region, a closer look or a page's print opens zoomed in on it.
 // Viewers with the same `link` share their zoom, pointer, time, layers and region. Setting `scene` again keeps all of those.
 class Viewer extends HTMLElement {
   static observedAttributes = ["scene"];
@@ -48,7 +48,7 @@ class Viewer extends HTMLElement {
       if (!fresh) this.#zoom = 1;
     }
     // A wide region of a tall page needs no tall view.
-    const [left, top, right, bottom] = scene.region?.box ?? [0, 0, 0, 1];
+    const [left, top, right, bottom] = scene.region?.box ?? scene.content ?? [0, 0, 0, 1];
     const aspect = Math.max(scene.canvas[0] / scene.canvas[1], Math.min((right - left) / (bottom - top), 1.5));
     this.stage.style.aspectRatio = Math.max(0.62, Math.min(aspect, 3));
     this.stage.ariaLabel = `${scene.name}, with ${scene.layers.map((layer) => layer.name).join(", ")}`;
@@ -111,9 +111,10 @@ class Viewer extends HTMLElement {
     return link ? [...document.querySelectorAll("vlm-toolbar[link]")].find((each) => each.getAttribute("link") === link) : null;
   }
 
-  // What a scene is about, if that is a part of the picture: its region, or the boxes of a closer look with their surroundings.
+  // What a scene is about, if that is a part of the picture: its region, its print, or the boxes of a closer look with their surroundings.
   static #findFocus(scene) {
     if (scene.region?.box) return { box: scene.region.box, share: 0.9 };
+    if (scene.content) return { box: scene.content, share: 1 };
     const corners = scene.layers.flatMap((layer) => layer.shapes).filter((shape) => shape.mark < 0).flatMap((shape) => shape.points);
     if (!corners.length) return null;
     return { box: [Math.min, Math.max].flatMap((end) => [0, 1].map((axis) => end(...corners.map((corner) => corner[axis])))), share: 0.6 };

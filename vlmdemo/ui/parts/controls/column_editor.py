@@ -235,8 +235,9 @@ def _render_card(card: "_Card", columns: Sequence[Column], index: int, allowed_c
     sweep_button = card.render_sweep_button() if offers_sweep else ""
     return (
         f'<div class="card"><header>{letter}{card.render_model_menu()}{remove_button}</header>'
-        f'<details class="options">{card.render_summary()}{card.render_budget_and_precision()}'
-        f"{card.render_folded_options()}{card.render_prompts()}{sweep_button}</details></div>"
+        f'<details class="options">{card.render_summary()}{card.render_model_facts()}'
+        f"{card.render_budget_and_precision()}{card.render_folded_options()}"
+        f"{card.render_prompts()}{sweep_button}</details></div>"
     )
 
 
@@ -293,14 +294,18 @@ class _Card:
             f'aria-label="Remove {self._name}">✕</button>'
         )
 
+    def render_model_facts(self) -> str:
+        if self._offer is None:
+            return ""
+        return f'<p class="about-model">{escape(self._describe_chosen_offer(self._offer))}</p>'
+
     def render_budget_and_precision(self) -> str:
         hidden = " hidden" if has_fixed_precision(self._column.model) else ""
         checked = " checked" if self._column.four_bit else ""
-        facts = self._describe_chosen_offer(self._offer) if self._offer else ""
         return (
             f'<div class="fields">{self._render_budget()}<label{hidden}>'
             f'<input type="checkbox" data-pick="four_bit {self._index}" aria-label="4-bit in {self._name}"{checked}>'
-            f"4-bit</label><small>{escape(facts)}</small></div>"
+            f"4-bit</label></div>"
         )
 
     def render_folded_options(self) -> str:
@@ -379,7 +384,7 @@ class _Card:
 
     def _describe_chosen_offer(self, offer: ModelInfo) -> str:
         """Return what the column's model is good for, and where it runs."""
-        facts = [f"Good for {describe_strengths(offer.model)}"]
+        facts = [f"A model for {describe_strengths(offer.model)}"]
         if offer.remote:
             facts.append("on a server")
         elif self._shows_sizes:

@@ -8,6 +8,7 @@ import gradio as gr
 from vlmdemo.chat.history.history import History
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import format_bytes, format_duration, plural
+from vlmdemo.ui.visitor import MACHINE_OWNER
 from vlmdemo.ui.widgets import create_widget
 
 SEPARATE_HISTORY_HINT = (
@@ -71,7 +72,9 @@ def _describe_storage(history: History, owner: str, settings: Settings) -> str:
         max_idle = format_duration(settings.keep_hours * 3600)
         lifetime = f"Kept in the server's memory only, until it has been unused for {max_idle} or the server restarts."
         return f"{history.open_problem} {lifetime} To keep one for good, export it.".strip()
-    location = "on the server's disk, for your login alone" if settings.login else "on this machine's disk"
+    if not settings.is_private and owner != MACHINE_OWNER:
+        reader = "your login" if settings.login and not settings.login_is_shared else "this browser"
+        return f"Kept on the server, for {reader} alone, until you delete it."
     used = format_bytes(history.store.count_used_bytes(owner))
     limit = format_bytes(settings.history_gb * 1e9)
-    return f"Kept {location}, until you delete it. It takes {used} of the {limit} that it may."
+    return f"Kept on this machine's disk, until you delete it. It takes {used} of the {limit} that it may."

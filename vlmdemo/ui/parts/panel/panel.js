@@ -6,7 +6,18 @@ function render() {
   fill(element.querySelector(".content"), themed(props.value ?? ""));
   element.querySelector("[data-cannot]")?.dispatchEvent(new Event("abilities", { bubbles: true }));
   // The button that was pressed may have gone with the redraw.
-  if (focused && document.activeElement === document.body) [...element.querySelectorAll("select:not(details:not([open]) *), button:not(details *)")].at(-1)?.focus({ preventScroll: true });
+  if (focused && document.activeElement === document.body) takeFocus();
+  element.dispatchEvent(new Event("drawn", { bubbles: true }));
+}
+
+// Focus the last control. Not one that removes something, which a second Enter would press: then the panel itself.
+function takeFocus() {
+  const last = [...element.querySelectorAll("select:not(details:not([open]) *), button:not(details *)")].at(-1);
+  if (last && !/^(drop|clear|remove)/.test(last.dataset.pick)) return last.focus({ preventScroll: true });
+  const content = element.querySelector(".content");
+  content.tabIndex = -1;
+  content.addEventListener("blur", () => content.removeAttribute("tabindex"), { once: true });
+  content.focus({ preventScroll: true });
 }
 const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
 

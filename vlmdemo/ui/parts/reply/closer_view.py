@@ -11,7 +11,8 @@ from vlmdemo.engine.answer import Answer, Closer
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
 from vlmdemo.ui.server.urls import VIEW_SIDE, make_thumbnail_url
-from vlmdemo.views.closer_look import build_regions_layer, choose_shown_look, describe_looks, trim_for_display
+from vlmdemo.views.closer_look import build_regions_layer, choose_shown_look, describe_looks
+from vlmdemo.views.framing import trim_for_display
 from vlmdemo.views.scene import pick_colour
 
 _MAX_ANSWER_LENGTH = 240  # characters

@@ -4,7 +4,7 @@ const find = (selector) => element.querySelector(selector);
 const numberOf = (item) => [...item.parentNode.children].indexOf(item);
 const [chat, scroller, list] = [".chat", ".scroller", ".exchanges"].map(find);
 const comparing = constants.kind === "comparison";
-let shown = {}, acted = false;
+let shown = {}, acted = false, voted = false;
 
 function act(action, at, text = "") {
   acted = true;
@@ -64,12 +64,20 @@ function render() {
   chat.classList.toggle("about-clip", Boolean([...list.querySelectorAll(".user figure")].at(-1)?.querySelector("video")));
   if (other) reopenEdit();
   fill(find(".vote"), vote);
+  if (voted && find(".vote [data-do=new]")) showVoteResult();
   for (const item of begins && acted ? list.querySelectorAll(".editing") : []) edit(item, false);
   if (begins) acted = false;
   for (const button of element.querySelectorAll("footer button")) button.disabled = busy;
   if (!comparing && begins && !other) chat.scrollIntoView({ block: "nearest" }); // a phone may be down at the tile view
   if (comparing && begins) [...list.querySelectorAll(".exchange:not(.later-page)")].at(-1).scrollIntoView({ block: "nearest", behavior: "smooth" });
   else if (!comparing && following && count) requestAnimationFrame(() => follow(scroller, list.lastElementChild));
+}
+
+// A vote reveals what each column saw, which pushes the result down the page.
+function showVoteResult() {
+  voted = false;
+  find(".vote [data-do=new]").focus({ preventScroll: true });
+  window.vlmdemo.reveal(find(".chat > footer"));
 }
 
 // Scroll to the end, but not so far that a figure under the answer pushes its last lines out of view.
@@ -115,6 +123,7 @@ element.addEventListener("change", ({ target }) => {
   trigger("act", { do: "box_format", at, turn, text: target.value });
 });
 element.addEventListener("click", ({ target }) => {
+  voted = Boolean(target.closest("[data-pick=vote]"));
   pick(target.closest("button[data-pick]"));
   const button = target.closest("[data-do]");
   if (!button) return;

@@ -37,6 +37,19 @@ def render_suggestions(layout_settings: LayoutSettings, visual: Visual, can_trim
     return button
 
 
+def render_lineup_suggestion(layout_settings: LayoutSettings, visual: Visual) -> str:
+    """Return a fix for one of several models that share a budget.
+
+    At full detail it is a region, since a number could lower the detail of the others. So it is for a measured model,
+    where the search for a budget would take seconds.
+    """
+    if layout_settings.budget and layout_settings.checkpoint.geometry.is_exact:
+        return render_suggestions(layout_settings, visual, can_trim=False)
+    if isinstance(visual.media, Picture) and visual.layout.has_known_crops and _loses_detail(visual):
+        return _suggest_region(visual, visual.media)
+    return ""
+
+
 def render_clip_suggestion(visual: Visual) -> str:
     """Return a button for more frames if a clip has gaps, or else for full detail if that is what shrinks it.
 

@@ -17,7 +17,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.families.grounding import has_clip
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Clip, Media, cut_region, parse_region
+from vlmdemo.media import Clip, Media, Picture, cut_region, parse_region
 from vlmdemo.ui.server.urls import (
     FULL_SIDE,
     SMALL_SIDE,
@@ -31,6 +31,7 @@ from vlmdemo.ui.server.urls import (
     make_video_url,
 )
 from vlmdemo.views.detail import compute_unseen_share, format_cost, format_scale, list_detail_warnings, list_losses
+from vlmdemo.views.framing import find_print_box
 from vlmdemo.views.scene import Layer, SceneSources, ViewerOptions, build_scene
 from vlmdemo.views.tile_layers import build_received_layer, build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
@@ -120,11 +121,12 @@ def render_tiles_viewer(
     pruning_mask: bytes | None = None,
     link: str = "",
     as_received: bool = False,
+    fits_print: bool = False,
 ) -> str:
     """Return a viewer that shows how a model cuts an input into crops and tokens.
 
     `pruning_mask` says which tokens survived pruning, if that is known. With `as_received`, the viewer starts out
-    showing the crops as the model gets them, and not the original.
+    showing the crops as the model gets them, and not the original. With `fits_print`, a document opens on its print.
     """
     checkpoint = layout_settings.checkpoint
     layout = visual.layout
@@ -133,7 +135,17 @@ def render_tiles_viewer(
         build_pruning_layer(layout, pruning_mask),
         *build_tile_layers(layout),
     ]
-    return render_viewer(visual, layers, link, layout_settings=layout_settings, title=short_name(checkpoint.id))
+    options: ViewerOptions = {"title": short_name(checkpoint.id)}
+    if is_document(visual.media):
+        options["document"] = True
+        if fits_print and not visual.media.region:
+            options["content"] = find_print_box(visual.media)
+    return render_viewer(visual, layers, link, layout_settings=layout_settings, **options)
+
+
+def is_document(media: Media) -> bool:
+    """Return whether an input is a page of a document, or a part of one."""
+    return isinstance(media, Picture) and (media.scalable or media.page_count > 0)
 
 
 def _preview_region(layout_settings: LayoutSettings, media: Media, query: Query) -> dict[str, Any]:
