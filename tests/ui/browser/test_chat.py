@@ -260,6 +260,20 @@ def test_work_starts_on_attaching_and_pictures_are_not_sent_with_each_token(visi
     assert 2 < len(updates) < 500
 
 
+def test_the_message_box_has_the_focus_at_first_and_never_takes_it_later(visit, url):
+    me, uploads = visit(url), []
+    expect(me.box).to_be_focused()
+    me.page.route("**/gradio_api/upload?*", lambda route: uploads.append(route))
+    with me.page.expect_request("**/gradio_api/upload?*"):
+        me.page.locator("#message input[type=file]").first.set_input_files(CAT)
+    me.page.get_by_text("Answer settings").click()
+    system_prompt = me.page.get_by_label("System prompt").first
+    system_prompt.fill("Be")
+    uploads[0].continue_()
+    expect(me.tiles).to_contain_text(CAT.name)
+    expect(system_prompt).to_be_focused()
+
+
 def test_a_cut_answer_is_continued(me):
     me.attach(CAT)
     first = me.ask("Go on")

@@ -24,7 +24,8 @@ CONTROLS = """() => {
   const found = `input:not([type=file], [type=range]), textarea, select, [aria-pressed=true],
     #selector .name, .thumbnail-wrapper, #batch-list li`;
   return [...tab.querySelectorAll(found)]
-    .filter((each) => !each.closest("dialog, vlm-viewer, .chat") && label(each) !== "Textbox") // those are hidden
+    .filter((each) => !each.closest("dialog, vlm-viewer, vlm-toolbar, .chat"))
+    .filter((each) => label(each) !== "Textbox") // those are hidden
     .map((each) => [label(each), each.type === "checkbox" ? each.checked : each.value ?? each.dataset.name ?? null]);
 }"""
 

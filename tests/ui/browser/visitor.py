@@ -149,18 +149,10 @@ class Visitor:
     def open_tab(self, name):
         self.page.get_by_role("tab", name=name).click()
 
-    def wait_for_frames(self):
-        """One frame after Gradio first shows a control, it sets the control's value again. No person types so soon."""
-        self.page.evaluate("""async () => {
-          for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
-        }""")
-
     def setting(self, label, value):
         control = self.page.get_by_label(label).and_(self.page.locator("input, textarea")).first
         if not control.is_visible():
             self.page.get_by_text("Answer settings").click()
-            expect(control).to_be_visible()
-            self.wait_for_frames()
         control.fill(str(value))
         control.blur()
 

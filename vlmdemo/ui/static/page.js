@@ -50,7 +50,8 @@ addEventListener("change", (event) => {
   opener.dispatchEvent(new Event("change", { bubbles: true }));
 }, true);
 
-// The paper clip is replaced once a file is attached, and would take the focus with it.
+// Send is replaced by Stop, and the paper clip once a file is attached. Each would take the focus with it.
+addEventListener("click", ({ target }) => target.closest?.(".message-box .submit-button") && window.vlmdemo.refocus(), true);
 addEventListener("change", ({ target }) => target.matches?.(".message-box input[type=file]") && window.vlmdemo.refocus(), true);
 
 // Gradio reports typing on `keypress`, which pasting and Backspace do not fire.

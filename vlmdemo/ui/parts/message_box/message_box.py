@@ -40,7 +40,7 @@ class MessageBox:
             file_count="multiple",
             max_lines=8,
             max_plain_text_length=10**9,  # or Gradio turns a long pasted prompt into a file
-            autofocus=kind == "chat",
+            autofocus=False,  # Gradio's would take the focus again whenever the box's text or files change.
             elem_id=elem_id,
             elem_classes=["message-box", f"of-{kind}"],
         )

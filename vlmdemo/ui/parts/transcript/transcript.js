@@ -54,6 +54,7 @@ function render() {
   chat.dataset.item = id;
   fill(find(".undo-note"), undo, "textContent");
   find("[data-export]").hidden = secret;
+  if (chat.classList.contains("loading") && document.activeElement === document.body) window.vlmdemo.refocus();
   chat.classList.remove("loading");
   chat.classList.toggle("empty", !count);
   chat.classList.toggle("busy", busy);
