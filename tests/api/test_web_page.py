@@ -60,6 +60,13 @@ def test_a_comparison_has_its_words_settings_licences_and_each_picture_once():
     assert {key for scene in scenes(html) for key in scene["view"].values()} == {"p0"}
 
 
+def test_a_comparison_has_all_marks_together_and_the_word_diff():
+    html = export(talk(conversation_of(QWEN, Column(QWEN, budget=200)), ScriptedEngine(BOX), user("Where?", CAT)))
+    assert re.search(r"100% of the words are shared.*All marks together.*1 mark in common", readable(html))
+    assert [layer["name"] for layer in scenes(html)[-1]["layers"]][:2] == ["A", "B"]
+    assert "Word diff" not in export(talk(conversation_of(QWEN), ScriptedEngine(BOX), user("Where?", CAT)))
+
+
 def test_reasoning_is_folded_and_fields_are_a_table():
     chat = talk(conversation_of(THINKING, fields="total"), ScriptedEngine('Hm</think>{"total": 368}'), user("Sum?"))
     html = export(chat)

@@ -9,6 +9,8 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.core.notes import Note
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Finished, Scan, Token
+from vlmdemo.engine.moments.hits import find_hits
+from vlmdemo.media import Region, cut_region, open_media
 from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.parts.reply.reply import render_reply
 from vlmdemo.ui.parts.transcript.pacing import pace_redraws
@@ -59,15 +61,28 @@ def test_the_timeline_is_redrawn_around_an_unchanged_player(chat):
     exchange.answer.add(scan)
     assert list(pace_redraws([(exchange, scan)], has_spare_core=True, should_stop=lambda: False)) == [None]
     after = transcript.render_cell(0, 0, busy=True)
-    assert find_values(after["search"], "data-play") == ["10.00,20.00", "30.00,40.00"]
+    assert find_values(after["search"], "data-play") == ["15.000,16.000", "35.000,36.000"]
     (scene,) = find_values(after["search"], "scene")
     assert find_values(before["search"], "scene") == [scene]
+
+
+def test_the_times_of_a_moment_seek_to_its_first_and_last_hit(clip):
+    chat = talk(conversation_of(QWEN), ScriptedEngine("0:10.0 to 0:20.0"), user("a cat", clip))
+    chat.get_exchange(0).answer.scan = replace(HALFWAY, checks=(*HALFWAY.checks, (12.0, 0.9)))
+    assert find_values(render_reply(chat, 0, 0)["answer"], "data-seek") == ["12.000", "15.000"]
+
+
+def test_the_span_of_a_moments_hits_has_no_other_frame(tmp_path):
+    (whole,) = open_media(write_clip(tmp_path / "fast.mp4", count=30, fps=30))
+    scan = replace(HALFWAY, checks=((0.1, 0.0), (0.333, 1.0), (0.633, 1.0), (0.9, 0.0)))
+    hits = find_hits(scan, (0.233, 0.783), whole.timeline.fps)
+    assert cut_region(whole, Region(None, (hits.first_s, hits.end_s))).indices == range(10, 20)
 
 
 def test_a_stopped_search_keeps_its_moments_and_says_how_far_it_got(chat):
     chat.get_exchange(0).answer.add(Finished("stopped"))
     parts = render_reply(chat, 0, 0)
-    assert find_values(parts["search"], "data-play") == ["10.00,20.00"]
+    assert find_values(parts["search"], "data-play") == ["15.000,16.000"]
     assert "after 3 frames. It got to 0:25.0 of 1:00.0." in "".join(parts["search"])
     assert parts["progress"] == parts["next"] == ""
 

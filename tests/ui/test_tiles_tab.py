@@ -12,6 +12,7 @@ from tests.support import CAT, DATA, conversation_of, picture_of, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
+from vlmdemo.engine.checkpoints.registry import use_entries
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.other import OTHER
@@ -82,6 +83,17 @@ def test_a_name_that_cannot_be_added_stays_text_with_its_reason(picker):
     assert len(slots.models) == 4
     assert "is neither a folder here nor a hub id" in html
     assert "<b>" not in html
+
+
+def test_the_owner_is_told_where_an_address_goes_and_how_to_get_a_served_models_tiles(picker, fake_server):
+    slots = Slots()
+    slots.apply_pick("add", fake_server.url, picker)
+    assert "model selector in Chat" in slots.render_adder([], can_type=True)
+    assert "<code>like</code>" not in slots.render_adder([], can_type=True)
+    use_entries([fake_server.entry("unheard-of", name="far")])
+    slots.apply_pick("add", "far", picker)
+    assert "The tiles of far are unknown" in slots.render_adder([], can_type=True)
+    assert "unknown" not in slots.render_adder([], can_type=False)
 
 
 def test_a_guest_sees_the_catalog_and_the_listed_models_only(picker, settings_only):

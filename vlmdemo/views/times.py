@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 from vlmdemo.media import Clip
 
@@ -29,15 +30,16 @@ _TAG = re.compile(r"(<[^<>]*>)")
 _VERBATIM_TAG = re.compile(r"<(?P<closing>/?)(?:a|button|code|math|pre)[\s>]")
 
 
-def link_times(html: str, clip: Clip) -> str:
+def link_times(html: str, clip: Clip, targets: Mapping[str, float] | None = None) -> str:
     """Return an answer's HTML with a button for each time that lies within the clip, or within its span.
 
-    Times in code, formulas, links and other buttons stay as they are.
+    Times in code, formulas, links and other buttons stay as they are. `targets` has, by their text, the times that
+    are to seek somewhere other than they say.
     """
     start_s, end_s = (clip.region and clip.region.span) or (0.0, clip.timeline.duration)
 
     def render_time(match: re.Match[str]) -> str:
-        time_s = _parse_time(match)
+        time_s = (targets or {}).get(match[0], _parse_time(match))
         is_within_clip = math.floor(start_s) <= time_s <= math.ceil(end_s)  # Models round to whole seconds.
         if not (is_within_clip and _names_moment(match)):
             return match[0]

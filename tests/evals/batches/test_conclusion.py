@@ -91,7 +91,7 @@ def test_settled_votes_lead_the_judge_and_agreement_and_outlive_a_rerun(run):
     result = run(reference="beta")
     assert result["winner"] == "beta"
     assert [column["wins"] for column in result["columns"]] == [0, vote_count]
-    assert summary.startswith('<div class="headline"><header><h1 dir="auto">By your votes, use beta.</h1>')
+    assert summary.startswith('<div class="headline"><header><h1 dir="auto">By blind votes, use beta.</h1>')
     assert f"Graded by {vote_count} blind votes; by the judge " in summary
     assert "; by agreement with the reference column, beta<" in summary
     assert summary in Path(result["report"]).read_text(encoding="utf-8")
@@ -104,7 +104,7 @@ def test_labels_decide_whatever_the_votes_say(run):
     vote_for("beta", run(**arguments), FOLDER)
     result = run(**arguments)
     assert result["winner"] == "gamma"
-    assert "By your votes, use beta." in result["verdict"]
+    assert "By blind votes, use beta." in result["verdict"]
 
 
 def test_the_terminal_gives_the_judges_calls_before_its_verdict(batch):
@@ -124,7 +124,7 @@ def test_settled_votes_are_not_followed_by_a_call_to_vote(run, fake_server, monk
     assert "No decision yet: vote on the answers" in result["verdict"]
     vote_for("beta", result, FOLDER)
     verdict = run(reference="alpha")["verdict"]
-    assert verdict.startswith("By your votes, use beta.") and "free text" in verdict and "not trusted" in verdict
+    assert verdict.startswith("By blind votes, use beta.") and "free text" in verdict and "not trusted" in verdict
     assert "No decision yet" not in verdict + render_current_summary(FOLDER)
 
 
@@ -135,3 +135,13 @@ def test_the_reference_comes_first_in_the_grid_alone(run):
     assert grid["columns"] == ["beta", "alpha"]
     assert grid["rows"][0]["cells"][0]["agreement"]["label"] == "The reference"
     assert [line["column"] for line in result["results"]] == ["alpha", "beta"]
+
+
+def test_a_batch_too_small_to_decide_says_so_and_then_names_its_leader(run):
+    result = run(judge=None, limit=4)
+    assert "too small for a winner, which takes at least 9 inputs" in render_current_summary(FOLDER)
+    vote_for("beta", result, FOLDER)
+    summary = render_current_summary(FOLDER)
+    assert ">beta leads 4 to 0, but the votes are too few to settle it.</h1>" in summary
+    assert not re.search(r"\byour?\b", summary, re.IGNORECASE)
+    assert "--judge ID" not in summary.partition('<details class="without-page">')[0]

@@ -106,3 +106,10 @@ def test_a_command_keeps_its_prompt_and_the_paths_inside_its_folder(tmp_path: Pa
     redactor = Redactor(["/models/final"], [tmp_path])
     command = f"vlmdemo ask /etc/hosts '{tmp_path / 'sub' / 'a.png'}' --model=/models/final --settings=/srv/v.toml"
     assert redactor.redact_command(command) == "vlmdemo ask /etc/hosts sub/a.png --model=final --settings=v.toml"
+
+
+def test_a_command_has_a_placeholder_for_a_servers_address():
+    command = "vlmdemo batch . '--column=org/m at box:8000,seed=1' '--prompt=Is it on a server?'"
+    comment, redacted = Redactor(["org/m at box:8000"]).redact_command(command).splitlines()
+    assert comment.startswith("# ") and "SERVER_ADDRESS" in comment
+    assert redacted == command.replace("box:8000", "SERVER_ADDRESS")

@@ -242,3 +242,17 @@ def test_a_vote_stops_counting_when_its_answer_or_picture_changes(batch, change)
     batch.run("--max-new-tokens=99", columns=COLUMNS)
     state = read_voting_state(folder)
     assert (state.vote_count, state.outdated_count, len(state.next_pairs)) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(("columns", "input_count", "pair_count"), [("ab", 9, 9), ("abc", 10, 20)])
+def test_the_least_numbers_that_are_promised_do_give_a_winner(folder, columns, input_count, pair_count):
+    def write(count):
+        return write_answers(folder, {column: [column.upper()] * count for column in columns})
+
+    lines = write(input_count - 1)
+    assert f"at least {input_count} inputs whose answers differ" in read_voting_state(folder).size_warning
+    state, _ = vote_for_a(folder, lines, until=lambda state: not state.next_pairs)
+    assert (state.ranking.winner, state.ranking.leader.spec) == (None, "a")
+    assert f"at least {len(columns) - 1} more pair" in state.message
+    state, _ = vote_for_a(folder, write(input_count))
+    assert (state.ranking.winner, state.ranking.leader.wins, state.size_warning) == ("a", pair_count, "")

@@ -86,14 +86,18 @@ def test_blind_votes_on_a_phone_reach_a_ranking(browser, folder, tmp_path):
             expect(view.locator(".progress")).to_have_text(re.compile(f"^{count} votes? saved$"))
         assert "gemma" not in view.inner_text()
         page.keyboard.press("Escape")
-        expect(report.locator(".votes")).to_contain_text("you prefer gemma3")
+        expect(report.locator(".votes")).to_contain_text("gemma3 is preferred")
 
+        report.get_by_role("button", name="Add a title and note").click()
+        report.get_by_label("Title").fill("Captions")
         with page.expect_download() as download:
             page.get_by_role("link", name="report.html").click()
         download.value.save_as(tmp_path / "copy.html")
         page.goto((tmp_path / "copy.html").as_uri())
         expect(page.locator(".votes tbody th")).to_have_text(["gemma3", "pixtral"])
-        expect(page.locator(".votes")).to_contain_text("vlmdemo open", use_inner_text=True)
+        expect(page.locator(".votes")).to_contain_text("How to add votes", use_inner_text=True)
+        expect(page.locator(".own-title")).to_have_text("Captions")
+        expect(page.locator(".offers")).to_be_hidden()
         expect(page.locator("[data-offer]:visible")).to_have_count(0)
 
 

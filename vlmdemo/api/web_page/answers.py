@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from html import escape
+from string import ascii_uppercase
 
 from vlmdemo.api.web_page.pictures import Pictures
 from vlmdemo.chat.exchange import Exchange
@@ -12,6 +13,8 @@ from vlmdemo.core.fields import is_schema
 from vlmdemo.core.options import OPTIONS, format_budget
 from vlmdemo.core.units import format_clock, format_money, plural
 from vlmdemo.engine.answer import Answer, Closer, Scan, Started
+from vlmdemo.engine.moments.hits import find_hits
+from vlmdemo.evals.arena.differences import get_plain_prose, render_diff, render_marks_together
 from vlmdemo.evals.documents.comparison import DocumentCheck, check_document
 from vlmdemo.evals.documents.references import read_text_layer_reference
 from vlmdemo.families.documents.parsing import parse_document
@@ -26,7 +29,7 @@ from vlmdemo.views.detail import list_detail_warnings, list_losses
 from vlmdemo.views.framing import trim_for_display
 from vlmdemo.views.mark_layers import build_mark_layers
 from vlmdemo.views.reading import render_reading_view
-from vlmdemo.views.scene import pick_colour
+from vlmdemo.views.scene import Layer, pick_colour
 from vlmdemo.views.summary import describe_layout, format_precision
 from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.timeline import render_timeline
@@ -74,6 +77,31 @@ def render_answer(exchange: Exchange, pictures: Pictures, link: str) -> str:
         has_own_picture = bool(document or answer.closer or exchange.grounding_result.marks)
         html += _render_tiles(exchange, pictures, link, is_open=not has_own_picture)
     return html + _render_settings(answer)
+
+
+def render_letter(position: int) -> str:
+    """Return the letter of a comparison's column, in the colour that its marks have among the others'."""
+    return f'<span class="letter" style="background:{pick_colour(position)}">{ascii_uppercase[position]}</span>'
+
+
+def render_differences(exchanges: Sequence[Exchange], pictures: Pictures) -> str:
+    """Return the word diff from the first answer to each other, and all the marks together, if there are any."""
+    texts = [
+        (render_letter(position), get_plain_prose(exchange, _find_document(exchange)))
+        for position, exchange in enumerate(exchanges)
+        if exchange.answer.text
+    ]
+    if len(texts) < 2:
+        return ""
+    (first_letter, first_text), *others = texts
+    diffs = "".join(render_diff(first_text, text, first_letter, letter) for letter, text in others)
+    marked_times_s = [time_s for exchange in exchanges for mark in exchange.marks for time_s in mark.times]
+
+    def render_viewer(visual: Visual, layers: Sequence[Layer]) -> str:
+        return pictures.render_viewer(_limit_frames(visual, marked_times_s), layers)
+
+    marks = render_marks_together(exchanges, render_viewer, render_letter)
+    return f'<div class="together"><details><summary>Word diff</summary>{diffs}</details>{marks}</div>'
 
 
 def _find_document(exchange: Exchange) -> Document | None:
@@ -229,7 +257,8 @@ def _render_search(exchange: Exchange, scan: Scan, pictures: Pictures) -> str:
         return hint
     clip = clips[0]
 
-    middles_s = [(start_s + end_s) / 2 for start_s, end_s in scan.moments]
+    all_hits = [find_hits(scan, moment, clip.timeline.fps) for moment in scan.moments]
+    middles_s = [(hits.first_s + hits.last_s) / 2 for hits in all_hits]
     moments = ""
     for (start_s, end_s), middle_s in zip(scan.moments[:_MAX_MOMENT_PICTURES], middles_s, strict=False):
         image = pictures.render_image(clip.whole, min(round(middle_s * clip.timeline.fps), clip.timeline.count - 1))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlmdemo import __version__
-from vlmdemo.api.web_page.answers import render_answer
+from vlmdemo.api.web_page.answers import render_answer, render_differences, render_letter
 from vlmdemo.api.web_page.pictures import Pictures
 from vlmdemo.api.web_page.privacy import PublicAnswer, list_models, make_public
 from vlmdemo.chat.conversation import Conversation
@@ -86,10 +86,11 @@ def _render_message(columns: Sequence[Sequence[PublicAnswer]], turns: range, pic
     for turn in turns:
         cards = ""
         for position, column in enumerate(columns):
-            letter = chr(ord("A") + position) if len(columns) > 1 else ""
+            letter = render_letter(position) if len(columns) > 1 else ""
             content = render_answer(column[turn].exchange, pictures, link=f"turn {turn}")
             cards += f'<article class="reply">{_render_heading(column[turn], letter)}{content}</article>\n'
         html += f'<div class="answers">{cards}</div>'
+        html += render_differences([column[turn].exchange for column in columns], pictures)
     return f"<section>{html}</section>\n"
 
 
@@ -118,4 +119,4 @@ def _render_heading(answer: PublicAnswer, letter: str) -> str:
         facts = [] if started.is_remote else [format_precision(started.precision)]
         facts.append(f"budget {started.budget}" if started.budget else f"{format_budget(None)} budget")
         heading += f" <small>{escape(', '.join(facts))}</small>"
-    return f'<h3><span class="letter">{letter}</span> {heading}</h3>'
+    return f"<h3>{letter} {heading}</h3>"

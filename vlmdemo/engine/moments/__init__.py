@@ -4,7 +4,7 @@ The *scan* asks the model a yes-or-no question about evenly spaced frames. Each 
 neighbouring checks disagree there is an *edge*, which further checks narrow down by bisection.
 
 `plan.py` says what a search will take, and `search.py` runs it. `frames.py` reads the frames, and `question.py` has the
-words that go to the model and come back.
+words that go to the model and come back. `hits.py` says which frames of a moment are sure to show the thing.
 
 Design decisions:
 

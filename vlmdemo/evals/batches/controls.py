@@ -1,4 +1,4 @@
-"""The words by which a message about a table names the setting that would put it right."""
+"""The words by which a message about a batch names the setting that would put it right."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 class ControlNames:
     """Names each setting by its flag. The page has a subclass that names its menus and boxes."""
 
+    box_format = "--box-format or the column's box_format"
     date_order = "--date-order dmy or --date-order mdy"
     encoding = "--encoding"
     place_tasks = "--task detect or --task point"

@@ -56,6 +56,7 @@ _ENCODING_TITLES = {
 class PageControlNames(ControlNames):
     """Names the page's menus and boxes, where a terminal's messages name flags."""
 
+    box_format = "another “Box format” under the column’s Options"
     date_order = f"the menu “{_DATE_ORDER_LABEL}”"
     encoding = "“Encoding” in the settings"  # Its menu appears only for a table that could be decoded.
     place_tasks = f"“{TASKS['detect']}” or “{TASKS['point']}” as the Task"

@@ -16,6 +16,7 @@ let sent = null; // One request at a time, so that a grade cannot overtake the o
 let retryMs = FIRST_RETRY_MS;
 let timer;
 let listening = null; // the frame whose script has started, with the address that it had then
+let heldLink = null; // a download that waits for the latest changes to be stored
 let missed = []; // news for a frame that was still loading
 
 function readStorage() {
@@ -29,7 +30,24 @@ function count(grades) {
   return counts.map(([number, noun]) => `${number} ${noun}${number === 1 ? "" : "s"}`).join(" and ");
 }
 
+const isSaving = () => waiting.some(({ kind, error }) => kind !== "ballot" && !error);
+
+function holdDownload(event) {
+  const link = event.target.closest?.("#batch-outcome a[download]");
+  if (!link || !isSaving()) return;
+  event.preventDefault();
+  heldLink = link;
+}
+
+// A change that has failed holds nothing up, since the page says that it is not saved.
+function releaseDownload() {
+  if (isSaving()) return;
+  heldLink?.click();
+  heldLink = null;
+}
+
 function show(news = {}) {
+  releaseDownload();
   const given = waiting.filter(({ kind }) => kind !== "ballot");
   Session.write(STORAGE, { waiting: given.filter((grade) => !grade.refused) });
   const failed = given.filter((grade) => grade.error);
@@ -113,6 +131,7 @@ addEventListener("message", ({ source, data }) => {
   if (data.reveal) report.scrollIntoView({ block: "end" });
   if (data.grade) add(report.dataset.batch, data.grade);
 });
+addEventListener("click", holdDownload);
 addEventListener("online", () => sent?.isOverdue && sendAfter(0));
 watch("value", () => receive(props.value ?? {}));
 sendAfter(FIRST_RETRY_MS);

@@ -71,6 +71,7 @@ def _make_ballot(folder: ResultsFolder, state: VotingState) -> dict[str, Any]:
         "pairs": [list(pair) for pair in state.next_pairs],
         "voteCount": state.vote_count,
         "conclusion": state.ranking.conclusion,
+        "sizeWarning": state.size_warning,
         "names": _read_names_pattern(folder.path, results.stat().st_mtime_ns) if results.exists() else "",
     }
 

@@ -59,15 +59,19 @@ def render_outcome(item: Item, history: History, report_revision: str) -> Outcom
         return Outcome(f'{run_error}<div class="done">{status}</div>', can_resume)
 
     urls = _make_download_urls(item, history)
-    links = "".join(f'<a href="{url}" download="{file_name}">{file_name}</a>' for file_name, url in urls.items())
     # The query string only changes the URL, so that the frame reloads when the report or its grades have changed.
     modified_ns = (folder / results.REPORT_HTML).stat().st_mtime_ns
     report_url = f"{urls[results.REPORT_HTML]}?{modified_ns}{report_revision}"
     frame = f'<iframe title="The report" allow="fullscreen" data-batch="{item.id}" src="{report_url}"></iframe>'
     unsure_count = sum(results.is_unsure(cell.line) for cell in scoreboard.answers_by_id.values())
-    return Outcome(
-        f'{run_error}<div class="done">{status}<span>Download:</span>{links}</div>{frame}', can_resume, unsure_count
-    )
+    return Outcome(f'{run_error}<div class="done">{status}{_render_links(urls)}</div>{frame}', can_resume, unsure_count)
+
+
+def _render_links(urls: dict[str, str]) -> str:
+    """Return the report's link apart from the others, whose files keep server addresses and local paths."""
+    links = {name: f'<a href="{url}" download="{name}">{name}</a>' for name, url in urls.items()}
+    report_link = links.pop(results.REPORT_HTML)
+    return f"<span>To send:</span>{report_link}<span>Raw data, not cleaned for sending:</span>{''.join(links.values())}"
 
 
 def _make_download_urls(item: Item, history: History) -> dict[str, str]:

@@ -12,6 +12,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import write_instruction
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import format_clock, plural
+from vlmdemo.evals.batches.preferences.evidence import count_inputs_for_winner
 from vlmdemo.evals.batches.questions import CONVERSION_TASK, BatchSpec, Question, TableError
 from vlmdemo.evals.batches.reading.sources import read_uploads
 from vlmdemo.evals.scoring.places import parse_places
@@ -74,7 +75,11 @@ def _explain_voting(item: Item, spec: BatchSpec, questions: Sequence[Question]) 
     is_scored = spec.task == CONVERSION_TASK or any(question.expected for question in questions)
     if is_scored or item.state.run or len(item.conversation.columns) < 2:
         return ""
-    return '<p class="hint">After the run, press Vote in the report to choose between the answers blind.</p>'
+    text = "After the run, press Vote in the report to choose between the answers blind."
+    needed_count = count_inputs_for_winner(len(item.conversation.columns))
+    if len(questions) < needed_count:
+        text += f" A winner takes at least {needed_count} pictures, pages or clips."
+    return f'<p class="hint">{text}</p>'
 
 
 def _offer_conversion(item: Item, spec: BatchSpec) -> str:

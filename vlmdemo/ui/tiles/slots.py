@@ -1,5 +1,6 @@
 """The slots of the Tiles tab, each of which holds one model, and the controls that change them."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,13 +8,18 @@ from html import escape
 from itertools import count
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.engine.checkpoints import short_name
+from vlmdemo.engine.checkpoints import resolve, short_name
+from vlmdemo.engine.checkpoints.registry import find_entry
+from vlmdemo.engine.checkpoints.resolver import parse_model_id
 from vlmdemo.families.catalog import FAMILIES, ONE_OF_EACH_FAMILY
+from vlmdemo.families.other.layout import UnknownGeometry
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.parts.panel.panel import render_select
 from vlmdemo.ui.widgets import render_problem
 
 MAX_SLOTS = 8
+
+_SERVER_ADDRESS = re.compile(r"https?://.*|(?:localhost|[\w-]+(?:\.[\w-]+)+):\d+(?:/.*)?", re.IGNORECASE)
 
 
 @dataclass
@@ -83,8 +89,9 @@ class Slots:
 
     def render_adder(self, offered_models: list[str], can_type: bool) -> str:
         """Return the controls that add a slot, with the reason why the last model was refused."""
+        remedy = self._render_remedy() if can_type else ""
         if len(self.by_key) >= MAX_SLOTS:
-            return f'<p class="hint">Up to {MAX_SLOTS} models are shown. Remove one to add another.</p>'
+            return f'<p class="hint">Up to {MAX_SLOTS} models are shown. Remove one to add another.</p>{remedy}'
         other_models = [model for model in offered_models if model not in self.models]
         html = render_select("add", "Add a model", {"": "Add a model…"} | _name_models(other_models), chosen="")
         if can_type:
@@ -94,14 +101,40 @@ class Slots:
                 '<button class="plain">Add</button></form>'
             )
         problem = render_problem(self._problem) if self._problem else ""
-        return f'<div class="adder">{html}{problem}</div>'
+        return f'<div class="adder">{html}{problem}</div>{remedy}'
+
+    def _render_remedy(self) -> str:
+        """Return how the owner can get the tiles of the served models whose processors are unknown, if any are."""
+        names = [short_name(model) for model in self.models if _is_served_without_processor(model)]
+        if not names:
+            return ""
+        return (
+            f'<p class="hint">The tiles of {escape(", ".join(names))} are unknown, since a server does not tell them. '
+            "To see a model’s tiles, add its hub id here, or give that id as <code>like</code> in the settings file. "
+            "Its processor is then fetched from the hub, without the weights.</p>"
+        )
 
     def _add(self, name: str, picker: ModelPicker) -> None:
+        if picker.is_menu_open and _SERVER_ADDRESS.fullmatch(parse_model_id(name)):
+            raise UserError(
+                "That is a server’s address. Type it into the model selector in Chat, "
+                "and its models will be in the menu here."
+            )
         model = picker.resolve_to_inspect(name).id
         if model in self.models:
             raise UserError(f"{short_name(model)} is shown already.")
         if len(self.by_key) < MAX_SLOTS:
             self.by_key[next(self._keys)] = Slot(model)
+
+
+def _is_served_without_processor(model: str) -> bool:
+    entry = find_entry(model)
+    if entry is None or entry.server is None:
+        return False
+    try:
+        return type(resolve(model).geometry) is UnknownGeometry  # Its subclasses are measured or estimated.
+    except UserError:  # Its card shows the error.
+        return False
 
 
 def _name_models(models: list[str]) -> dict[str, str]:

@@ -122,7 +122,7 @@ def _list_failures(checks: Checks, is_checkable: bool, has_only_ties: bool) -> t
     if _is_below(checks.known, _MIN_KNOWN_ACCURACY):
         failures.append(f"Of the answers whose grade is known, it graded only {checks.known} rightly.")
     if checks.votes.total >= _MIN_SHARED_VOTES and _is_below(checks.votes, _MIN_VOTE_AGREEMENT):
-        failures.append(f"It agrees with only {checks.votes} of your votes.")
+        failures.append(f"It agrees with only {checks.votes} of the blind votes.")
     return tuple(failures)
 
 

@@ -12,6 +12,7 @@ of its votes.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from copy import deepcopy
 from statistics import fmean
 
 ERROR_RATE = 0.05
@@ -61,6 +62,13 @@ class Duel:
         """Tell whether the other side surely has no lead that is worth having."""
         return self._weigh(side, above=-LEAD_WORTH_HAVING) >= math.log(1 / ERROR_RATE)
 
+    def count_wins_needed(self, side: int, column_count: int) -> int:
+        """Return how many new inputs this side must win in a row to be surely preferred."""
+        duel = deepcopy(self)
+        while not duel.is_ahead(side, column_count):
+            duel.add(object(), side)
+        return duel.input_count - self.input_count
+
     def _weigh(self, side: int, above: float) -> float:
         """Return the logarithm of the evidence that this side's mean lead is greater than `above`."""
         if (side, above) not in self._cached_evidence:
@@ -72,6 +80,11 @@ class Duel:
             overall = _compute_log_wealth(self._mean_counts, side, above)
             self._cached_evidence[side, above] = min(max(by_depth, default=0), overall)
         return self._cached_evidence[side, above]
+
+
+def count_inputs_for_winner(column_count: int) -> int:
+    """Return the fewest inputs on which one of this many columns can win."""
+    return Duel().count_wins_needed(1, column_count)
 
 
 def _compute_log_wealth(mean_counts: Counter[float], side: int, above: float) -> float:

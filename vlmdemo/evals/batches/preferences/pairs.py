@@ -52,6 +52,12 @@ class Schedule:
             self.questions[pair] = [question for turn in zip_longest(*differing) for question in turn if question]
             self.identical_counts[pair] = sum(map(len, answered)) - len(self.questions[pair])
 
+    def count_usable_inputs(self) -> int:
+        """Return the most inputs on which one column can meet each of the others."""
+        counts = {pair: len(set(map(identify_input, questions))) for pair, questions in self.questions.items()}
+        by_column = [min((counts[pair] for pair in counts if spec in pair), default=0) for spec in self.specs]
+        return max(by_column, default=0)
+
 
 class Contest:
     """A schedule with the votes so far.
@@ -86,6 +92,9 @@ class Contest:
             pair for pair, questions in self._schedule.questions.items() if self._positions[pair] == len(questions)
         }
         return self._tally.rank(exhausted)
+
+    def count_votes_for_winner(self) -> int:
+        return self._tally.count_votes_for_winner()
 
     def choose_pairings(self, ranking: Ranking, count: int) -> list[Pairing]:
         """Return up to `count` pairings to show next. The ranking's open pairs go first, but voting can go on after."""

@@ -48,6 +48,10 @@ class RankedColumn(NamedTuple):
     def interval(self) -> tuple[float, float]:
         return self.rating - self.margin, self.rating + self.margin
 
+    @property
+    def losses(self) -> int:
+        return self.games - self.wins - self.ties - self.both_bad
+
 
 class Ranking(NamedTuple):
     rows: list[RankedColumn]  # The best rating comes first.
@@ -58,6 +62,14 @@ class Ranking(NamedTuple):
     @property
     def is_settled(self) -> bool:
         return self.conclusion != "open"
+
+    @property
+    def leader(self) -> RankedColumn | None:
+        """The column that alone has the best rating and won more pairs than it lost. Its lead may be luck."""
+        if len(self.rows) < 2:
+            return None
+        best, second = self.rows[:2]
+        return best if round(best.rating - second.rating, 6) > 0 and best.wins > best.losses else None
 
 
 def identify_question(line: Line) -> QuestionKey:
@@ -100,6 +112,14 @@ class Tally:
 
     def count_votes(self, pair: ColumnPair) -> int:
         return self._duels[pair].vote_count
+
+    def count_votes_for_winner(self) -> int:
+        """Return the fewest further votes, on new inputs, after which a column could have won."""
+        counts = []
+        for spec in self._specs:
+            duels = [self._get_duel(spec, rival) for rival in self._specs if rival != spec]
+            counts.append(sum(duel.count_wins_needed(side, len(self._specs)) for duel, side in duels))
+        return min(counts, default=0)
 
     def rank(self, exhausted: Collection[ColumnPair] = ()) -> Ranking:
         rows = self._rate()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
+from vlmdemo.evals.batches.preferences.evidence import count_inputs_for_winner
 from vlmdemo.evals.batches.preferences.pairs import Contest, Schedule
 from vlmdemo.evals.batches.preferences.ranking import Outcome, Preference, Ranking, identify_question
 from vlmdemo.evals.batches.reporting.standings import QuestionKey
@@ -39,6 +40,7 @@ class VotingState(NamedTuple):
     remaining_count: int  # Pairs of answers that differ and have no vote.
     message: str  # What to tell the user, as plain text. It names a column only once the ranking is settled.
     next_pairs: list[AnswerPair]
+    size_warning: str  # Says that the batch is too small for any votes to show a winner, if it is.
     refused: tuple[str, ...] = ()  # Why any changes were not stored. A second try would not help.
 
 
@@ -201,7 +203,7 @@ def _compute_state(answers: _Answers, votes: Sequence[Vote]) -> VotingState:
         for question, left, right in contest.choose_pairings(ranking, _NEXT_PAIR_COUNT)
     ]
     sentences = [
-        _describe_conclusion(ranking, len(preferences), has_pairs=bool(next_pairs)),
+        _describe_conclusion(contest, ranking, len(preferences), has_pairs=bool(next_pairs)),
         _describe_identical(answers.schedule, ranking.winner),
     ]
     if outdated_count:
@@ -214,24 +216,42 @@ def _compute_state(answers: _Answers, votes: Sequence[Vote]) -> VotingState:
         remaining_count=contest.remaining_count,
         message=" ".join(filter(None, sentences)),
         next_pairs=next_pairs,
+        size_warning=_warn_of_size(answers.schedule),
     )
 
 
-def _describe_conclusion(ranking: Ranking, vote_count: int, has_pairs: bool) -> str:
+def _warn_of_size(schedule: Schedule) -> str:
+    usable_count = schedule.count_usable_inputs()
+    if not usable_count:
+        return ""
+    needed_count = count_inputs_for_winner(len(schedule.specs))
+    if usable_count >= needed_count:
+        return ""
+    return (
+        f"These votes can show a lead, but not a winner. That takes at least {needed_count} inputs whose answers "
+        f"differ, and this batch has {usable_count}."
+    )
+
+
+def _describe_conclusion(contest: Contest, ranking: Ranking, vote_count: int, has_pairs: bool) -> str:
     votes = plural(vote_count, "vote")
     if not vote_count:
         return "No votes yet." if has_pairs else "There is nothing to vote on: no question has two answers that differ."
     if ranking.winner:
         specs = [row.spec for row in ranking.rows]
         title = make_titles([Column.parse(spec) for spec in specs])[specs.index(ranking.winner)]
-        return f"You have voted enough: after {votes}, you prefer {title}."
+        return f"{votes} are enough: {title} is preferred."
     if ranking.conclusion == "close":
-        return f"You have voted enough: after {votes}, the best columns are closer than 65 to 35, and none wins."
+        return f"{votes} are enough: the best columns are closer than 65 to 35, and none wins."
     if ranking.conclusion == "circle":
-        return f"You have voted enough: after {votes}, each column loses to another, and none wins."
+        return f"{votes} are enough: each column loses to another, and none wins."
     if ranking.conclusion == "no_pairs":
-        return f"After {votes} there is no clear winner, and no pairs are left that could show one. Add more inputs."
-    return f"After {votes} there is no clear winner yet. Keep voting."
+        needed = plural(contest.count_votes_for_winner(), "more pair")
+        return (
+            f"After {votes}, no pairs are left that could show a winner. "
+            f"That takes new inputs: at least {needed}, if one column wins every time."
+        )
+    return f"After {votes} there is no clear winner yet. More votes may show one."
 
 
 def _describe_identical(schedule: Schedule, winner: str | None) -> str:

@@ -69,7 +69,7 @@ def list_verdicts(standings: Sequence[Standing], evidence: Evidence, is_brief: b
     if evidence.has_labels or by_scores.winner or not verdicts:
         verdicts.insert(0, by_scores)
     elif any(standing.is_scored for standing in standings):  # Some answers are graded by hand.
-        verdicts.append(by_scores.narrow_to("by your grades") if has_decision else by_scores)
+        verdicts.append(by_scores.narrow_to("by the grades given by hand") if has_decision else by_scores)
     if not is_brief:
         return verdicts
 
@@ -83,11 +83,16 @@ def list_verdicts(standings: Sequence[Standing], evidence: Evidence, is_brief: b
 def _build_votes_verdict(votes: VotingState, standings: Sequence[Standing]) -> Verdict:
     ranking = votes.ranking
     if ranking.winner:
-        advice = f"By your votes, use {_get_title(ranking.winner, standings)}."
+        advice = f"By blind votes, use {_get_title(ranking.winner, standings)}."
+    elif ranking.conclusion == "no_pairs" and (leader := ranking.leader):
+        title = _get_title(leader.spec, standings)
+        advice = f"{title} leads {leader.wins:,} to {leader.losses:,}, but the votes are too few to settle it."
+    elif ranking.conclusion == "no_pairs":
+        advice = "No column leads, and the votes are too few to settle it."
     elif ranking.is_settled:
-        advice = "By your votes, no column wins."
+        advice = "By blind votes, no column wins."
     else:
-        advice = "No decision yet by your votes."
+        advice = "No decision yet by blind votes."
     return Verdict(advice, votes.message, winner=ranking.winner)
 
 
@@ -101,7 +106,7 @@ def _build_judges_verdict(judge: JudgeReport, standings: Sequence[Standing], has
     elif has_decision:
         advice = ""  # No other judge is needed.
     else:
-        advice = "No decision yet: vote yourself, or try another judge."
+        advice = "No decision yet: vote by hand, or try another judge."
     return Verdict(advice, describe_judging(judge), winner=judge.winner)
 
 

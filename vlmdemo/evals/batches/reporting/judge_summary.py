@@ -59,7 +59,7 @@ def format_judge_checks(report: JudgeReport) -> dict[str, str]:
         "Chose the longer answer": checks.longer,
         "Chose an answer merely repeated": checks.padded,
         "Right where the grade is known": checks.known,
-        "Agrees with your votes": checks.votes,
+        "Agrees with the blind votes": checks.votes,
     }
     return {label: _format_share(share) for label, share in shares.items() if share.total}
 

@@ -36,6 +36,11 @@ _ADDRESS = re.compile(r"\bhttps?://(?!huggingface\.co/)[^\s'\"<>]*[^\s'\"<>.,;:)
 # The folders of an absolute path in a sentence. A folder's name may have a few words, if it has no dot.
 _FOLDER_NAME = r"(?:[^\s/\\'\"]+|[\w-]+(?: [\w()-]+){1,3})"
 _FOLDERS = re.compile(rf"(?<![^\s'\"(=@])(?:~|[A-Za-z]:|\\)?[/\\](?:{_FOLDER_NAME}[/\\]+)+(?=[^\s/\\])")
+_SERVER_WORDS = re.compile(r" on (?:a server|server (?P<number>\d+))")  # See `_name_hosts`.
+_ADDRESS_PLACEHOLDER = "SERVER_ADDRESS"
+_PLACEHOLDER_COMMENT = (
+    f"# Add the server in the model selector, and put its host and port in place of {_ADDRESS_PLACEHOLDER}."
+)
 _TAG = re.compile(r"(<[^>]*>)")
 _PATH_FLAGS = ("--settings", "--files")
 _MODEL_FLAGS = ("--model", "--column", "--reference", "--judge")
@@ -103,20 +108,42 @@ class Redactor:
         return "".join(parts)
 
     def redact_command(self, command: str) -> str:
-        """Return a `vlmdemo` command that names files and models as a reader may see them. Prompts stay whole."""
+        """Return a `vlmdemo` command that names files and models as a reader may see them. Prompts stay whole.
+
+        A server's address becomes a placeholder, which a comment above the command explains.
+        """
         words = shlex.split(command)
         first_positional = words.index("--") + 1 if "--" in words else 2
         prompt_index = first_positional if words[1:2] == ["ask"] else None
         redacted = [word if index == prompt_index else self._redact_word(word) for index, word in enumerate(words)]
-        return command if redacted == words else shlex.join(redacted)
+        if redacted == words:
+            return command
+        has_placeholder = any(_ADDRESS_PLACEHOLDER in word for word in set(redacted) - set(words))
+        return f"{_PLACEHOLDER_COMMENT}\n{shlex.join(redacted)}" if has_placeholder else shlex.join(redacted)
 
     def _redact_word(self, word: str) -> str:
         flag, _, value = word.partition("=")
         if flag in _PATH_FLAGS:
             return f"{flag}={self.redact_path(value)}"
         if flag in _MODEL_FLAGS:
-            return f"{flag}={self.redact_names(value)}"
+            return f"{flag}={self._redact_spec(value)}"
         return self.redact_path(word)
+
+    def _redact_spec(self, spec: str) -> str:
+        redacted = self.redact_names(spec)
+        if not has_host_in_name(spec.partition(",")[0]):
+            return redacted
+        return _SERVER_WORDS.sub(_write_placeholder, redacted, count=1)
+
+
+def has_host_in_name(model: str) -> bool:
+    """Tell whether a model is called "ID at HOST", so that its public name selects no model."""
+    return _find_host_ending(model) is not None
+
+
+def _write_placeholder(server_words: re.Match[str]) -> str:
+    number = server_words["number"]
+    return f" at {_ADDRESS_PLACEHOLDER}_{number}" if number else f" at {_ADDRESS_PLACEHOLDER}"
 
 
 def strip_location(name: str, model: str) -> str:

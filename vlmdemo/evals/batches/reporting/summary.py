@@ -7,12 +7,14 @@ import shlex
 from collections.abc import Sequence
 from html import escape
 
+from vlmdemo.chat.column import Column
 from vlmdemo.core.units import format_bytes, format_money
 from vlmdemo.evals.batches.reporting.agreement_verdict import format_agreement
 from vlmdemo.evals.batches.reporting.conclusion import Evidence
 from vlmdemo.evals.batches.reporting.document import ModelTerms, render_models
 from vlmdemo.evals.batches.reporting.judge_summary import render_judge_summary
-from vlmdemo.evals.batches.reporting.offers import list_offers, render_offers
+from vlmdemo.evals.batches.reporting.offers import list_offers, render_offer_commands, render_offers
+from vlmdemo.evals.batches.reporting.redaction import has_host_in_name
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict
 from vlmdemo.evals.batches.reporting.votes_summary import render_votes_summary
@@ -96,16 +98,18 @@ def render_summary(
         footnote = f"The line joins the columns that nothing cheaper beats. {footnote}"
     if plotted:
         footnote = f"Scores come with 95% intervals. {footnote}"
+    offers = list_offers(standings, evidence)
     return (
         "".join(_render_verdict(verdict) for verdict in verdicts)
         + render_models(models)
         + (render_votes_summary(evidence.votes, standings) if evidence.votes else "")
         + render_judge_summary(evidence.judge)
-        + render_offers(list_offers(standings, evidence))
+        + render_offers(offers)
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
         + f'<div class="charts">{"".join(charts)}</div>'
         + f'<p class="hint">{footnote}</p>'
+        + render_offer_commands(offers)
     )
 
 
@@ -149,7 +153,7 @@ def _render_table(
     body = ""
     for standing, row in zip(standings, figures, strict=True):
         heading = escape(standing.title)
-        if show_specs:
+        if show_specs and not has_host_in_name(Column.parse(standing.spec).model):  # Redacted, it would not run.
             heading += f"<code>--column {escape(shlex.quote(standing.spec))}</code>"
         cells = "".join(_render_figure(row.get(label, "")) for label in labels)
         body += f'<tr><th scope="row">{heading}</th>{cells}</tr>'

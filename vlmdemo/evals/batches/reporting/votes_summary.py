@@ -9,11 +9,11 @@ from vlmdemo.evals.batches.reporting.standings import Standing
 
 _HEADINGS = ("Column", "Rating", "95% interval", "Won", "Lost", "Tie", "Both bad")
 _FOOTNOTE = "Ratings are on the Elo scale, around 1000. A winner must beat each other column, head to head."
-# The report's style shows the button inside the page, and the command in a file that is opened on its own.
+# The report's style shows the button inside the page, and the folded command in a file that is opened on its own.
 _HOW_TO_VOTE = (
-    '<p><button type="button" data-offer="vote" hidden>Go on voting</button>'
-    '<span class="hint without-page">To vote, run <code>vlmdemo open DIR</code> on the batch\'s folder, '
-    "or open the batch in the Batch tab.</span></p>"
+    '<p><button type="button" data-offer="vote" hidden>Go on voting</button></p>'
+    '<details class="without-page"><summary>How to add votes</summary><p class="hint">Run '
+    "<code>vlmdemo open DIR</code> on the batch's folder, or open the batch in the Batch tab.</p></details>"
 )
 
 
@@ -21,7 +21,7 @@ def render_votes_summary(state: VotingState, standings: Sequence[Standing]) -> s
     """Return the HTML of the ranking and what it means, or "" if nobody has voted."""
     if not state.vote_count and not state.outdated_count:
         return ""
-    html = f"<h2>Your votes</h2><p>{escape(state.message)}</p>"
+    html = f"<h2>Blind votes</h2><p>{escape(state.message)}</p>"
     if state.vote_count:
         titles = {standing.spec: standing.title for standing in standings}
         html += _render_table(state.ranking.rows, titles) + f'<p class="hint">{_FOOTNOTE}</p>'
@@ -37,10 +37,9 @@ def _render_table(rows: Sequence[RankedColumn], titles: dict[str, str]) -> str:
     for row in sorted(rows, key=lambda row: not row.games):
         body += f'<tr><th scope="row">{escape(titles.get(row.spec, row.spec))}</th>'
         if row.games:
-            lost_count = row.games - row.wins - row.ties - row.both_bad
             body += f"<td>{row.rating:.0f}<small>± {row.margin:.0f}</small></td>"
             body += f'<td class="interval">{_draw_interval(row, min(bounds), max(bounds))}</td>'
-            body += "".join(f"<td>{count:,}</td>" for count in (row.wins, lost_count, row.ties, row.both_bad))
+            body += "".join(f"<td>{count:,}</td>" for count in (row.wins, row.losses, row.ties, row.both_bad))
         else:
             body += f'<td class="hint" colspan="{len(_HEADINGS) - 1}">No votes yet</td>'
         body += "</tr>"

@@ -332,7 +332,7 @@ class Batch:
             if unread_count := sum(has_unread_marks(line) for line in own_lines):
                 unread_answers.append(f"{plural(unread_count, 'answer')} of {column.title}")
 
-        remedy = "run again with --box-format or the column's box_format, which asks nothing again."
+        remedy = f"run again with {self.spec.controls.box_format}, which asks nothing again."
         assumptions = []
         for box_format, titles in titles_by_format.items():
             subject = "every column" if len(titles) == len(self.columns) > 1 else " and of ".join(titles)

@@ -15,7 +15,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import format_budget
 from vlmdemo.families.documents.structure import Document
 from vlmdemo.ui.parts.reply.answer_view import AnswerView
-from vlmdemo.ui.parts.reply.clips import find_timed_clip
+from vlmdemo.ui.parts.reply.clips import find_timed_clip, map_edges_to_hits
 from vlmdemo.ui.parts.reply.document import render_document
 from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
@@ -44,7 +44,7 @@ def render_body(conversation: Conversation, turn: int, column: int, view: Answer
         return render_document(exchange, document)
     html = render_field_table(fields) if fields else render_prose(exchange.grounding_result)
     clip = find_timed_clip(exchange)
-    return link_times(html, clip) if clip else html
+    return link_times(html, clip, map_edges_to_hits(exchange, clip)) if clip else html
 
 
 def _render_script(kind: str, exchange: Exchange) -> str:

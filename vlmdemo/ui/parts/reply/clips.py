@@ -6,6 +6,8 @@ The browser's half is clips.js.
 from html import escape
 
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.core.units import format_clock
+from vlmdemo.engine.moments.hits import find_hits
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import Clip
@@ -22,6 +24,19 @@ def find_timed_clip(exchange: Exchange) -> Clip | None:
             clips = [media for media in turn.media if isinstance(media, Clip)]
             return clips[0] if len(clips) == 1 else None
     return None
+
+
+def map_edges_to_hits(exchange: Exchange, clip: Clip) -> dict[str, float]:
+    """Return the time of the first or last hit for each edge of a search's moments, as its answer writes them."""
+    scan = exchange.answer.scan
+    if scan is None:
+        return {}
+    times_by_edge = {}
+    for start_s, end_s in scan.moments:
+        hits = find_hits(scan, (start_s, end_s), clip.timeline.fps)
+        times_by_edge[format_clock(start_s)] = hits.first_s
+        times_by_edge[format_clock(end_s)] = hits.last_s
+    return times_by_edge
 
 
 def render_player(clip: Clip, other_viewers: str = "") -> str:

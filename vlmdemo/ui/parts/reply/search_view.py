@@ -6,6 +6,7 @@ The player's HTML is the same in every redraw, so the browser leaves it alone. T
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.units import format_clock, plural
 from vlmdemo.engine.answer import Progress, Scan
+from vlmdemo.engine.moments.hits import find_hits
 from vlmdemo.media import Clip
 from vlmdemo.ui.parts.reply.clips import render_player
 from vlmdemo.views.timeline import find_checked_end, render_timeline
@@ -21,7 +22,7 @@ def render_search(exchange: Exchange) -> str:
     if clip is None:
         return coverage
     timeline = render_timeline(scan, clip.timeline.duration)
-    moments = "".join(_render_moment(start_s, end_s, clip) for start_s, end_s in scan.moments)
+    moments = "".join(_render_moment(scan, moment, clip) for moment in scan.moments)
     return f'{render_player(clip)}{timeline}<ul class="moments" aria-label="Moments found">{moments}</ul>{coverage}'
 
 
@@ -40,9 +41,11 @@ def _find_searched_clip(exchange: Exchange, scan: Scan) -> Clip | None:
     return media if isinstance(media, Clip) else None
 
 
-def _render_moment(start_s: float, end_s: float, clip: Clip) -> str:
-    """Return a button that plays a moment, and one that attaches it, within the box that was searched."""
-    span = f"{start_s:.2f},{end_s:.2f}"
+def _render_moment(scan: Scan, moment: tuple[float, float], clip: Clip) -> str:
+    """Return a button that plays a moment's hits, and one that attaches them, within the box that was searched."""
+    start_s, end_s = moment
+    hits = find_hits(scan, moment, clip.timeline.fps)
+    span = f"{hits.first_s:.3f},{hits.end_s:.3f}"
     box = ",".join(str(side) for side in clip.region.box) if clip.region and clip.region.box else ""
     label = f"{format_clock(start_s)} to {format_clock(end_s)}"
     return (

@@ -1,4 +1,4 @@
-// The editor for the user's own title and note. The page that frames the report stores them, as it does grades.
+// The editor for the user's own title and note. The page that frames the report stores them as they are typed.
 (() => {
   const editor = document.createElement("div");
   editor.className = "foreword-editor";
@@ -6,10 +6,10 @@
   editor.innerHTML = `
     <label>Title <input maxlength="200" dir="auto"></label>
     <label>Your note <textarea maxlength="5000" rows="3" dir="auto" placeholder="What you decided, and why"></textarea></label>
-    <p><button type="button">Save</button> <button type="button">Cancel</button></p>`;
+    <p><button type="button">Done</button> <span class="hint">Both are saved as you type.</span></p>`;
   // It stands outside the scores, which are replaced after each grade.
   document.querySelector("#scores").after(editor);
-  const [title, note, save, cancel] = editor.querySelectorAll("input, textarea, button");
+  const [title, note, done] = editor.querySelectorAll("input, textarea, button");
   const findButton = () => document.querySelector(".edit-foreword");
   let unsaved = null; // What the page has not stored yet, so that it need not be typed again.
   let shouldRefocus = false;
@@ -23,18 +23,17 @@
 
   function close() {
     editor.hidden = true;
+    shouldRefocus = Boolean(unsaved);
     findButton()?.focus();
   }
 
   function store() {
-    const change = { title: title.value, note: note.value };
-    parent.postMessage({ grade: { kind: "note", id: "foreword", change } }, "*");
-    shouldRefocus = true;
-    close();
+    unsaved = { title: title.value, note: note.value };
+    parent.postMessage({ grade: { kind: "note", id: "foreword", change: unsaved, isTyping: true } }, "*");
   }
 
-  save.addEventListener("click", store);
-  cancel.addEventListener("click", close);
+  editor.addEventListener("input", store);
+  done.addEventListener("click", close);
   editor.addEventListener("keydown", ({ key, isComposing }) => {
     if (key === "Escape" && !isComposing) close();
   });

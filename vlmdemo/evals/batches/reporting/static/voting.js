@@ -73,7 +73,7 @@ function Voting(rows, familyNames, { add, block }) {
 
   // It names no column, since the user could then tell whose style the pair on show has.
   function describeConclusion() {
-    if (!ballot?.voteCount || ballot.conclusion === "open") return "";
+    if (!ballot?.voteCount || ballot.conclusion === "open") return ballot?.sizeWarning ?? "";
     const reason = ballot.conclusion === "no_pairs" ? "No pairs are left that could show a winner." : "You have voted enough.";
     return `${reason} Close this view to see the ranking.`;
   }
