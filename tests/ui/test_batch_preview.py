@@ -11,6 +11,8 @@ import pytest
 from tests.evals.batches.test_conversions import PAGES, write_pdf
 from tests.support import noise, write_clip
 from tests.ui.test_batch_tab import Page
+from vlmdemo.chat.column import Column
+from vlmdemo.families.catalog import DOCUMENT_MODEL
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import OutOfDate
 
@@ -212,3 +214,14 @@ def test_true_spans_are_shown_as_times_with_a_frame_from_the_first(page, tmp_pat
     assert re.findall(r"Right answer:</span> (.*?)<", shown) == ["0:02.0 to 0:04.0", "not found"]
     assert re.findall(r"<figcaption>(.*?)<", shown) == ["clip.mp4, at 0:03.0", "clip.mp4"]
     assert "start, end for the true spans" in shown
+
+
+def test_a_conversion_suggests_a_model_for_documents_if_one_is_offered_and_missing(page):
+    columns = page.item.conversation.columns
+    columns[:] = [Column("HuggingFaceTB/SmolVLM-256M-Instruct")]
+    page.opened.tab_state.controls["task"] = "markdown"
+    assert "granite-docling" not in show(page)
+    page.tab.picker.list_models = lambda typed_models: [SimpleNamespace(id=DOCUMENT_MODEL)]
+    assert "granite-docling" in show(page)
+    columns.append(Column(DOCUMENT_MODEL))
+    assert "granite-docling" not in show(page)

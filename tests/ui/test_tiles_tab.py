@@ -12,7 +12,6 @@ from tests.support import CAT, DATA, conversation_of, picture_of, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
-from vlmdemo.engine.checkpoints.registry import use_entries
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.other import OTHER
@@ -85,12 +84,12 @@ def test_a_name_that_cannot_be_added_stays_text_with_its_reason(picker):
     assert "<b>" not in html
 
 
-def test_the_owner_is_told_where_an_address_goes_and_how_to_get_a_served_models_tiles(picker, fake_server):
+def test_the_owner_is_told_what_to_do_about_a_served_model(picker, fake_server, listing):
     slots = Slots()
     slots.apply_pick("add", fake_server.url, picker)
     assert "model selector in Chat" in slots.render_adder([], can_type=True)
     assert "<code>like</code>" not in slots.render_adder([], can_type=True)
-    use_entries([fake_server.entry("unheard-of", name="far")])
+    listing(fake_server.entry("unheard-of", name="far"))
     slots.apply_pick("add", "far", picker)
     assert "The tiles of far are unknown" in slots.render_adder([], can_type=True)
     assert "unknown" not in slots.render_adder([], can_type=False)

@@ -12,16 +12,19 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import write_instruction
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import format_clock, plural
+from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.batches.preferences.evidence import count_inputs_for_winner
 from vlmdemo.evals.batches.questions import CONVERSION_TASK, BatchSpec, Question, TableError
 from vlmdemo.evals.batches.reading.sources import read_uploads
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.spans import decode_spans, describe_spans
+from vlmdemo.families.catalog import DOCUMENT_MODEL
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import Clip, Size, cut_region, open_media, parse_pages
 from vlmdemo.ui.batch.choices import TASK_MENU, find_table, render_other_menus, render_reset_button, render_role_menus
 from vlmdemo.ui.batch.job import read_batch_spec
 from vlmdemo.ui.batch.references import render_references
+from vlmdemo.ui.model_picker import ModelPicker, list_strengths
 from vlmdemo.ui.parts.tabs.event import TabEvent
 from vlmdemo.ui.server.urls import SMALL_SIDE, make_picture_url_template
 from vlmdemo.views.images import encode_data_url, shrink_image
@@ -38,7 +41,7 @@ class _Thumbnail(NamedTuple):
     caption: str
 
 
-def render_preview(event: TabEvent, settings: Settings) -> str:
+def render_preview(event: TabEvent, settings: Settings, picker: ModelPicker) -> str:
     """Return how a run would read the files, or why it could not, with the menus that can put that right."""
     item = event.item
     if not item.files:
@@ -58,6 +61,7 @@ def render_preview(event: TabEvent, settings: Settings) -> str:
     shown_notes = [note for note in question_set.notes if not (sample_line and sample_line in note)]
     notes = "".join(f'<p class="hint">{escape(note)}</p>' for note in shown_notes)
     notes += render_references(question_set.questions, event.visitor, settings)
+    notes += _suggest_document_model(event, spec, picker)
     notes += _explain_voting(item, spec, question_set.questions)
     if table is None:
         return notes + _offer_conversion(item, spec)
@@ -68,6 +72,20 @@ def render_preview(event: TabEvent, settings: Settings) -> str:
     is_open = "" if item.state.run else " open"  # After a run, its report matters more.
     details = f"<details{is_open}><summary>The first questions, as they will be asked</summary>{content}</details>"
     return f"<div>{notes}</div>{render_other_menus(table, spec)}{details}{render_reset_button(item)}"
+
+
+def _suggest_document_model(event: TabEvent, spec: BatchSpec, picker: ModelPicker) -> str:
+    """Return a line that names a model for documents, if one is offered and pages would be converted without any."""
+    if spec.task != CONVERSION_TASK:
+        return ""
+    if any("documents" in list_strengths(column.model) for column in event.item.conversation.columns):
+        return ""
+    if all(info.id != DOCUMENT_MODEL for info in picker.list_models(event.visitor.typed_models)):
+        return ""
+    return (
+        f"<p>No column has a model for documents. Choose <b>{short_name(DOCUMENT_MODEL)}</b> in a column’s menu: "
+        "it was trained to convert pages, with their tables and layout.</p>"
+    )
 
 
 def _explain_voting(item: Item, spec: BatchSpec, questions: Sequence[Question]) -> str:

@@ -304,7 +304,7 @@ class BatchTab(ItemTab):
         return updates | self._draw_preview(event)
 
     def _draw_preview(self, event: TabEvent) -> Updates:
-        return {self._preview: render_preview(event, self.settings)}
+        return {self._preview: render_preview(event, self.settings, self.picker)}
 
     def _draw_offer_form(self, event: TabEvent, offer: str, choices: VerdictChoices) -> Updates:
         if offer != "judge":
