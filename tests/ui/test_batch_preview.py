@@ -221,7 +221,7 @@ def test_a_conversion_suggests_a_model_for_documents_if_one_is_offered_and_missi
     columns[:] = [Column("HuggingFaceTB/SmolVLM-256M-Instruct")]
     page.opened.tab_state.controls["task"] = "markdown"
     assert "granite-docling" not in show(page)
-    page.tab.picker.list_models = lambda typed_models: [SimpleNamespace(id=DOCUMENT_MODEL)]
+    page.tab.picker.list_models = lambda typed_models: [SimpleNamespace(model=DOCUMENT_MODEL)]
     assert "granite-docling" in show(page)
     columns.append(Column(DOCUMENT_MODEL))
     assert "granite-docling" not in show(page)

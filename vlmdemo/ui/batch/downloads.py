@@ -1,5 +1,6 @@
 """The files of a finished batch that can be downloaded, each with the grades and votes given so far."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -22,6 +23,13 @@ def list_downloads(folder: Path) -> dict[str, str]:
     if any(list_markdown_files(folder)):
         downloads[_MARKDOWN_ZIP] = "application/zip"
     return downloads
+
+
+def render_links(urls_by_file_name: Mapping[str, str]) -> str:
+    """Return the report's link apart from the others, whose files keep server addresses and local paths."""
+    links = {name: f'<a href="{url}" download="{name}">{name}</a>' for name, url in urls_by_file_name.items()}
+    report_link = links.pop(results.REPORT_HTML, "")
+    return f"<span>To send:</span>{report_link}<span>Raw data, not cleaned for sending:</span>{''.join(links.values())}"
 
 
 def write_download(folder: Path, file_name: str, file: IO[bytes]) -> None:

@@ -33,7 +33,7 @@ function count(grades) {
 const isSaving = () => waiting.some(({ kind, error }) => kind !== "ballot" && !error);
 
 function holdDownload(event) {
-  const link = event.target.closest?.("#batch-outcome a[download]");
+  const link = event.target.closest?.(":is(#batch-outcome, .opened nav) a[download]");
   if (!link || !isSaving()) return;
   event.preventDefault();
   heldLink = link;

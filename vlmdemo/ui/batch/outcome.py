@@ -9,7 +9,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.grading import read_scoreboard
 from vlmdemo.evals.batches.storage import results
-from vlmdemo.ui.batch.downloads import list_downloads, write_download
+from vlmdemo.ui.batch.downloads import list_downloads, render_links, write_download
 from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.ui.widgets import render_problem
 
@@ -64,14 +64,7 @@ def render_outcome(item: Item, history: History, report_revision: str) -> Outcom
     report_url = f"{urls[results.REPORT_HTML]}?{modified_ns}{report_revision}"
     frame = f'<iframe title="The report" allow="fullscreen" data-batch="{item.id}" src="{report_url}"></iframe>'
     unsure_count = sum(results.is_unsure(cell.line) for cell in scoreboard.answers_by_id.values())
-    return Outcome(f'{run_error}<div class="done">{status}{_render_links(urls)}</div>{frame}', can_resume, unsure_count)
-
-
-def _render_links(urls: dict[str, str]) -> str:
-    """Return the report's link apart from the others, whose files keep server addresses and local paths."""
-    links = {name: f'<a href="{url}" download="{name}">{name}</a>' for name, url in urls.items()}
-    report_link = links.pop(results.REPORT_HTML)
-    return f"<span>To send:</span>{report_link}<span>Raw data, not cleaned for sending:</span>{''.join(links.values())}"
+    return Outcome(f'{run_error}<div class="done">{status}{render_links(urls)}</div>{frame}', can_resume, unsure_count)
 
 
 def _make_download_urls(item: Item, history: History) -> dict[str, str]:

@@ -80,7 +80,7 @@ def _suggest_document_model(event: TabEvent, spec: BatchSpec, picker: ModelPicke
         return ""
     if any("documents" in list_strengths(column.model) for column in event.item.conversation.columns):
         return ""
-    if all(info.id != DOCUMENT_MODEL for info in picker.list_models(event.visitor.typed_models)):
+    if all(info.model != DOCUMENT_MODEL for info in picker.list_models(event.visitor.typed_models)):
         return ""
     return (
         f"<p>No column has a model for documents. Choose <b>{short_name(DOCUMENT_MODEL)}</b> in a column’s menu: "

@@ -22,7 +22,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.evals.batches.storage.results import REPORT_HTML, RESULTS_JSONL, ResultsFolder
 from vlmdemo.ui.assets import ICON, UI_FOLDER
-from vlmdemo.ui.batch.downloads import list_downloads, write_download
+from vlmdemo.ui.batch.downloads import list_downloads, render_links, write_download
 from vlmdemo.ui.batch.grading import store_changes
 from vlmdemo.ui.opened.folder import check_folder
 from vlmdemo.ui.server.access import NoOtherSites
@@ -74,13 +74,13 @@ class OpenedBatch:
     async def _send_page(self, _request: Request) -> Response:
         await run_in_threadpool(check_folder, self._folder)  # A run may have begun since the start.
         query = f"?token={self.token}"
-        links = [f'<a href="files/{name}{query}" download="{name}">{name}</a>' for name in list_downloads(self._folder)]
+        urls = {name: f"files/{name}{query}" for name in list_downloads(self._folder)}
         template = Path(__file__).with_name("opened.html").read_text(encoding="utf-8")
         page = template.format(
             folder=escape(str(self._folder)),
             out=escape(shlex.quote(str(self._folder))),
             batch=self._id,
-            links="".join(links),
+            links=render_links(urls),
             report=f"files/{REPORT_HTML}{query}",
             relay=(UI_FOLDER / "batch" / "grading.html").read_text(encoding="utf-8"),
             style=read_viewer_style() + join_files(UI_FOLDER, STYLES),
