@@ -63,6 +63,7 @@ def photograph_file(browser: Browser, path: Path, file_name: str) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder) / "log") as url, sync_playwright() as playwright:
+        expect.set_options(timeout=SLOW_MS)
         browser = playwright.chromium.launch(executable_path=find_chromium())
         page = browser.new_page()
         visitor = Visitor(page, url)
@@ -79,6 +80,8 @@ def main() -> None:
             take_screenshot(page, file_name)
 
         visitor.press("New")
+        expect(visitor.exchanges).to_have_count(0)
+        expect(page.locator("#selector .name")).to_contain_text("SmolVLM")
         visitor.attach(EXAMPLES / "invoice.png")
         visitor.open_tab("Tiles")
         take_screenshot(page, "tiles.png")

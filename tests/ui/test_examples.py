@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.scripted_engine import MOLMO
 from tests.support import ROOT, SMOLVLM
+from tests.ui.pages import Page, Server
 from vlmdemo.core.settings import Settings, load_settings
 from vlmdemo.families.catalog import DOCUMENT_MODEL
 from vlmdemo.ui.model_picker import ModelPicker
@@ -43,3 +45,13 @@ def test_a_model_for_documents_hands_the_other_examples_back_to_the_default(engi
 )
 def test_a_server_with_one_model_offers_only_what_that_can_do(engine, model, titles):
     assert list_cards(engine, [model], model) == dict.fromkeys(titles, "")
+
+
+def test_a_new_chat_is_on_the_model_that_an_example_switched_from(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path))
+    monkeypatch.setattr("vlmdemo.ui.chat.tab.choose_example_model", lambda *_: MOLMO)
+    page = Page(Server().start(tmp_path / "data"))
+    page.do("handle_action", do="example", at=len(EXAMPLES) - 1)
+    assert page.model == MOLMO
+    page.do("start_new_conversation")
+    assert page.model == QWEN

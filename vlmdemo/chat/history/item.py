@@ -95,6 +95,7 @@ class State(BaseModel):
     # One of the page's built-in examples may set the budget. This holds the example's budget and then the user's own,
     # which comes back when the user starts a new conversation.
     example_budget: tuple[str, str] | None = None
+    example_model: tuple[str, str] | None = None  # The same, for an example that runs on another model.
     run: BatchRun | None = None
     # By the table's file name, so that they hold for a corrected copy of it, and not for another table.
     table_choices: dict[str, TableChoices] = {}

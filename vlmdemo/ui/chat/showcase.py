@@ -43,7 +43,7 @@ def render_showcase() -> str:
         f"<p>Four model families, one picture, {min(token_counts):,} to {max(token_counts):,} tokens. "
         "How a model cuts your picture decides what it can read, and what you pay.</p>"
         f'<div class="families">{"".join(figures)}</div>'
-        '<p class="hint">Each cell is one token, at the model’s default. Attach a file to see it cut here, or '
+        '<p class="hint">Each cell is one token, at full detail. Attach a file to see it cut here, or '
         f'<button type="button" class="link" data-tab="tiles" data-picture="{SHOWCASE_PICTURE}">'
         "set all four side by side</button>.</p>"
     )

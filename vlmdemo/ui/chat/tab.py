@@ -157,9 +157,18 @@ class ChatTab(ConversationTab):
         model = choose_example_model(example, previous_model, self.picker)
         if model is None or model == previous_model:
             return {}
+        event.item.state.example_model = (model, previous_model)
         event.tab_state.model = model
         _update_column(event.item, model=model)
         return self._draw_selector(event)
+
+    def start_new_conversation(self, event: TabEvent) -> Updates:
+        """Start a chat on the visitor's own model again, if an example switched it and they have chosen none since."""
+        if event.item.state.example_model:
+            model_of_example, previous_model = event.item.state.example_model
+            if event.tab_state.model == model_of_example and self.picker.is_allowed(previous_model):
+                event.tab_state.model = previous_model
+        return super().start_new_conversation(event)
 
     def show_item(
         self, event: TabEvent, add_back_step: bool = False, keep_controls: bool = False, replaced_id: str = ""
