@@ -21,7 +21,7 @@ from vlmdemo.engine.checkpoints.registry import find_entry
 UNNAMED_MODEL = "A model on a server"
 
 # A model that was added by its server's address is called "ID at HOST", with a number after it if that was taken.
-_HOST_IN_NAME = re.compile(r" at \S+(?=(?: \S*\d\S*)?$)")
+_HOST_IN_NAME = re.compile(r" at \S++(?=(?: [^\s\d]*+\d\S*+)?$)")
 _URL = re.compile(r"(?<![a-z])[a-z]+://[^/\s]*(?P<path>[^?\s]*)\S*", re.IGNORECASE)
 # A saved answer may come from a server that is not known here, so these forms go from any name. They are narrow, since
 # "dots.ocr", "llava:13" and "gemma-3@q4_k_m" are names of models.
@@ -41,7 +41,7 @@ _ADDRESS_PLACEHOLDER = "SERVER_ADDRESS"
 _PLACEHOLDER_COMMENT = (
     f"# Add the server in the model selector, and put its host and port in place of {_ADDRESS_PLACEHOLDER}."
 )
-_TAG = re.compile(r"(<[^>]*>)")
+_TAG = re.compile(r"(<[^<>]*>)")
 _PATH_FLAGS = ("--settings", "--files")
 _MODEL_FLAGS = ("--model", "--column", "--reference", "--judge")
 _MIN_KEY_LENGTH = 8  # A shorter value, such as "none", is a placeholder and may be an ordinary word.

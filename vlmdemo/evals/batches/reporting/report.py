@@ -42,7 +42,7 @@ _SCORES_END = "<!--/scores-->"
 _VERSION_1_TAG = '<meta name="vlmdemo-report" content="1">'
 _META_SEARCH_LINES = 10
 # Reports began like this before they led with their conclusion. Those were not redacted either.
-_OLD_HEADER = re.compile(r"<header><h1>Batch report</h1>(.*?)</header>", re.DOTALL)
+_OLD_HEADER = re.compile(r"<header><h1>Batch report</h1>((?:(?!</?header>).)*+)</header>", re.DOTALL)
 _NAMESAKE_WORDS = re.compile(r" \(\d+\)| on a server| on server \d+")
 _WORD = re.compile(r"[^\W_]+")
 _ROWS_BLOCK_START = '<script type="application/json" id="rows">'
