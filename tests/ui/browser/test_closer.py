@@ -55,6 +55,9 @@ def pdf(folder):
 def test_a_mark_on_a_region_lands_on_the_right_original_pixel(me, script, tmp_path, make):
     me.attach(make(tmp_path))
     viewer = me.tiles.locator("vlm-viewer")
+    if make is pdf:  # A page opens fitted to its print, and this box reaches beyond that.
+        picture(viewer)
+        me.press("Fit")
     scale = viewer.evaluate("viewer => viewer.scene.size[0]") / 800
     box = drag(me, viewer, np.array([500, 60]) * scale, np.array([780, 400]) * scale)
     assert box == pytest.approx(np.array([500, 60, 780, 400]) * scale, abs=4 * scale)
