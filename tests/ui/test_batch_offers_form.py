@@ -13,7 +13,7 @@ def test_the_judges_menu_lists_served_models_first():
         for name in ("local-b", "served-b", "local-a", "served-a")
     ]
     item = SimpleNamespace(state=SimpleNamespace(verdict_choices=VerdictChoices()))
-    form = render_judge_form(item, VerdictChoices(), models, cost="", problem="")
+    form = render_judge_form(item, VerdictChoices(), models, cost="", problem="", is_contestant=False)
     assert re.findall(r'<option value="(.+?)"', form.replace('value=""', "")) == [
         "served-b",
         "served-a",

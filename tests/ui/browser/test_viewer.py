@@ -168,6 +168,7 @@ def test_a_label_is_text_and_is_linked_to_its_mark(me, answered):
 def test_marks_are_drawn_while_the_answer_streams(me, script):
     script.write_text('{"point_2d": [500, 500]} ' + "and so on " * 1500)
     me.setting("Answer length", 16_000)
+    me.page.get_by_text("Answer settings").click()  # While they are open, the transcript has no room for a picture.
     me.attach(CAT)
     me.send("Where?")
     assert extent(picture(me.part("viewers").locator("vlm-viewer")), MARK)

@@ -3,6 +3,7 @@
 const find = (selector) => element.querySelector(selector);
 const numberOf = (item) => [...item.parentNode.children].indexOf(item);
 const [chat, scroller, list] = [".chat", ".scroller", ".exchanges"].map(find);
+let followedTo = 0; // where `follow` last scrolled to
 const comparing = constants.kind === "comparison";
 let shown = {}, acted = false, voted = false;
 
@@ -46,7 +47,9 @@ function render() {
   }
   const [other, begins] = [id !== shown.id, busy && !chat.classList.contains("busy")];
   const streams = busy || chat.classList.contains("busy");
-  const following = other || begins || (streams && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60);
+  // The end may have moved away since the last scroll, as when a picture loads. Only the visitor's own scrolling counts.
+  const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
+  const following = other || begins || (streams && (isAtEnd || Math.abs(scroller.scrollTop - followedTo) < 2));
   const hasSkipped = needs > (shown.step ?? 0); // so many updates that some turn may have changed unseen
   shown = { id, revision, step: step ?? (busy && !other ? shown.step : 0) };
 
@@ -92,6 +95,7 @@ function follow(scroller, item) {
   const figure = item.querySelector(":is([data-html=closer], [data-html=search]):not(:empty)");
   if (figure) limits.push(Math.max(offsetOf(item) - 12, offsetOf(figure) - scroller.clientHeight / 2));
   scroller.scrollTop = Math.min(...limits);
+  followedTo = scroller.scrollTop;
 }
 
 // An edit that is being typed outlasts a reload, such as the one that follows a lost connection.
