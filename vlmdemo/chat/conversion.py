@@ -9,7 +9,10 @@ from dataclasses import dataclass, replace
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.job import check_pages
 from vlmdemo.families.documents.markdown import join_pages
+from vlmdemo.families.documents.parsing import parse_document
+from vlmdemo.families.documents.structure import Document
 from vlmdemo.families.request import Turn
+from vlmdemo.media import Picture
 
 
 @dataclass(frozen=True)
@@ -125,3 +128,19 @@ def _recall_question(conversion: Conversion) -> Turn:
         return question
     file_names = dict.fromkeys(media.path.name for media in question.media)
     return Turn.from_user(f"Convert {', '.join(file_names)} to Markdown.")
+
+
+def find_document(exchange: Exchange) -> Document | None:
+    """Return the document of an answer to To Markdown, or of one in DocTags to a typed prompt. Others have none."""
+    if exchange.document is not None:
+        return exchange.document
+    text = exchange.answer.text
+    if not text.lstrip().startswith("<doctag>"):
+        return None
+    return parse_document(text, exchange.visuals[-1] if find_page(exchange) else None)
+
+
+def find_page(exchange: Exchange) -> Picture | None:
+    """Return the picture that was transcribed, or None if it is missing or the model was given several."""
+    inputs = [visual.media for visual in exchange.visuals] or exchange.question.media
+    return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Picture) else None

@@ -9,12 +9,14 @@ import json
 import re
 from collections.abc import Sequence
 from html import escape
+from string import ascii_uppercase
 
 from vlmdemo.chat.extraction import ExtractedField
 from vlmdemo.engine.answer import Token
 from vlmdemo.families.marks import GroundedAnswer, Mention
 from vlmdemo.views.mark_layers import assign_mark_colours
 from vlmdemo.views.markdown import render_markdown
+from vlmdemo.views.scene import pick_colour
 
 # While the Markdown is rendered, a mention's place is held by its index between these two private-use characters.
 _PLACEHOLDER_START = "\ue000"
@@ -125,3 +127,8 @@ def _render_confidence_cell(confidence: float | None) -> str:
         return "<td></td>"
     class_attribute = " class=warn" if confidence < _LOW_CONFIDENCE else ""
     return f'<td{class_attribute}><meter value="{confidence:.2f}"></meter> {confidence:.0%}</td>'
+
+
+def render_letter(position: int) -> str:
+    """Return the letter of a comparison's column, in the colour that its marks have among the others'."""
+    return f'<span class="letter" style="background:{pick_colour(position)}">{ascii_uppercase[position]}</span>'

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from html import escape
-from string import ascii_uppercase
 
 from vlmdemo.api.web_page.pictures import Pictures
+from vlmdemo.chat.conversion import find_document, find_page
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extraction import extract_fields, extract_from_answer
 from vlmdemo.core.errors import UserError
@@ -17,13 +17,12 @@ from vlmdemo.engine.moments.hits import find_hits
 from vlmdemo.evals.arena.differences import get_plain_prose, render_diff, render_marks_together
 from vlmdemo.evals.documents.comparison import DocumentCheck, check_document
 from vlmdemo.evals.documents.references import read_text_layer_reference
-from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.documents.structure import Document
 from vlmdemo.families.geometry import pick_evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan_without_tokens
-from vlmdemo.media import Clip, Media, MissingFile, Picture
-from vlmdemo.views.answer_html import render_field_table, render_prose
+from vlmdemo.media import Clip, Media, MissingFile
+from vlmdemo.views.answer_html import render_field_table, render_letter, render_prose
 from vlmdemo.views.closer_look import build_regions_layer, choose_shown_look, describe_looks
 from vlmdemo.views.detail import list_detail_warnings, list_losses
 from vlmdemo.views.framing import trim_for_display
@@ -79,11 +78,6 @@ def render_answer(exchange: Exchange, pictures: Pictures, link: str) -> str:
     return html + _render_settings(answer)
 
 
-def render_letter(position: int) -> str:
-    """Return the letter of a comparison's column, in the colour that its marks have among the others'."""
-    return f'<span class="letter" style="background:{pick_colour(position)}">{ascii_uppercase[position]}</span>'
-
-
 def render_differences(exchanges: Sequence[Exchange], pictures: Pictures) -> str:
     """Return the word diff from the first answer to each other, and all the marks together, if there are any."""
     texts = [
@@ -100,23 +94,13 @@ def render_differences(exchanges: Sequence[Exchange], pictures: Pictures) -> str
     def render_viewer(visual: Visual, layers: Sequence[Layer]) -> str:
         return pictures.render_viewer(_limit_frames(visual, marked_times_s), layers)
 
-    marks = render_marks_together(exchanges, render_viewer, render_letter)
+    marks = render_marks_together(exchanges, render_viewer)
     return f'<div class="together"><details><summary>Word diff</summary>{diffs}</details>{marks}</div>'
 
 
 def _find_document(exchange: Exchange) -> Document | None:
-    """Return the document of a conversion, or of an answer in DocTags to a typed prompt."""
-    text = exchange.answer.text
-    if extract_fields(exchange.answer):
-        return None
-    if exchange.document is None and text.lstrip().startswith("<doctag>"):
-        return parse_document(text, exchange.visuals[-1] if _find_page(exchange) else None)
-    return exchange.document
-
-
-def _find_page(exchange: Exchange) -> Picture | None:
-    inputs = [visual.media for visual in exchange.visuals]
-    return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Picture) else None
+    """Return an answer's document, unless it is an extraction, which is shown as its fields."""
+    return None if extract_fields(exchange.answer) else find_document(exchange)
 
 
 def _render_text(exchange: Exchange) -> str:
@@ -212,7 +196,7 @@ def _limit_frames(visual: Visual, marked_times_s: Iterable[float] = ()) -> Visua
 
 def _render_page(exchange: Exchange, document: Document, pictures: Pictures) -> str:
     """Return a page beside its text, and how that compares with a PDF's own text."""
-    page = _find_page(exchange)
+    page = find_page(exchange)
     keys = pictures.add(page.whole) if page else {}
     if page is None or not keys:
         return f'<div class="prose-text">{render_reading_view(document, "", (0, 0), title="")}</div>'

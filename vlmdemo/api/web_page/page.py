@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlmdemo import __version__
-from vlmdemo.api.web_page.answers import render_answer, render_differences, render_letter
+from vlmdemo.api.web_page.answers import render_answer, render_differences
 from vlmdemo.api.web_page.pictures import Pictures
 from vlmdemo.api.web_page.privacy import PublicAnswer, list_models, make_public
 from vlmdemo.chat.conversation import Conversation
@@ -21,6 +21,7 @@ from vlmdemo.evals.batches.reporting.document import Foreword
 from vlmdemo.evals.batches.reporting.redaction import Redactor
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media
+from vlmdemo.views.answer_html import render_letter
 from vlmdemo.views.summary import format_precision
 from vlmdemo.views.viewer_html import join_files
 

@@ -13,6 +13,7 @@ from vlmdemo.families.documents.structure import Document
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import plan_without_tokens
+from vlmdemo.views.answer_html import render_letter
 from vlmdemo.views.mark_layers import add_labels_switch, build_mark_shapes, group_by_label
 from vlmdemo.views.scene import Layer, make_layer, pick_colour
 
@@ -43,7 +44,6 @@ def render_diff(from_text: str, to_text: str, from_name: str, to_name: str) -> s
 def render_marks_together(
     exchanges: Sequence[Exchange],
     render_viewer: Callable[[Visual, Sequence[Layer]], str],
-    render_letter: Callable[[int], str],
 ) -> str:
     """Return all columns' marks on the same pictures, and how far they agree. It is empty unless two have marks."""
     if exchanges[0].question.is_conversion:  # Each reading view shows its own boxes.
@@ -59,7 +59,7 @@ def render_marks_together(
     for input_index in marked_inputs[:_MAX_OVERLAY_VIEWERS]:
         layers = _build_column_layers(marks_by_column, input_index)
         viewers += render_viewer(visuals[input_index], add_labels_switch(layers))
-    agreements = _render_agreements(marks_by_column, visuals, render_letter)
+    agreements = _render_agreements(marks_by_column, visuals)
     return (
         f'<details open><summary>All marks together</summary><div class="overlay"><div>{viewers}</div><div>'
         f'<ul>{agreements}</ul><p class="hint">Two boxes match if they overlap by half, a point and a box if it '
@@ -91,9 +91,7 @@ def _build_column_layers(marks_by_column: _MarksByColumn, input_index: int) -> l
     return layers
 
 
-def _render_agreements(
-    marks_by_column: _MarksByColumn, visuals: Sequence[Visual], render_letter: Callable[[int], str]
-) -> str:
+def _render_agreements(marks_by_column: _MarksByColumn, visuals: Sequence[Visual]) -> str:
     """Return a list item for each pair of columns, which says how many of their marks match."""
     input_sizes = [visual.media.size for visual in visuals]
     items = []

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vlmdemo.chat.conversion import find_document
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.engine.answer import Progress
@@ -17,11 +18,11 @@ from vlmdemo.families.documents.markdown import write_markdown
 from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import plan_without_tokens
-from vlmdemo.ui.parts.controls.column_editor import render_letter
-from vlmdemo.ui.parts.reply.document import find_document, render_unchecked_document
+from vlmdemo.ui.parts.reply.document import render_unchecked_document
 from vlmdemo.ui.parts.reply.reply import render_progress_bar
 from vlmdemo.ui.parts.transcript.transcript import Parts
 from vlmdemo.ui.parts.viewers.viewers import render_viewer
+from vlmdemo.views.answer_html import render_letter
 from vlmdemo.views.mark_layers import build_mark_layers
 from vlmdemo.views.markdown import render_markdown
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 
+from vlmdemo.chat.conversion import find_document
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.evals.arena.differences import get_plain_prose, render_diff, render_marks_together
-from vlmdemo.ui.parts.controls.column_editor import LETTERS, render_letter
+from vlmdemo.ui.parts.controls.column_editor import LETTERS
 from vlmdemo.ui.parts.panel.panel import render_select
-from vlmdemo.ui.parts.reply.document import find_document
 from vlmdemo.ui.parts.viewers.viewers import render_viewer
 
 
@@ -34,4 +34,4 @@ def _choose_diff_columns(preferred_columns: Sequence[int], answered_columns: Seq
 
 def render_marks_overlay(exchanges: Sequence[Exchange]) -> str:
     """Return all columns' marks in the page's viewers. It is empty unless two have marks."""
-    return render_marks_together(exchanges, partial(render_viewer, brief=True), render_letter)
+    return render_marks_together(exchanges, partial(render_viewer, brief=True))

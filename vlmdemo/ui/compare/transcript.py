@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from textwrap import wrap
 
-from vlmdemo.chat.conversion import find_message
+from vlmdemo.chat.conversion import find_document, find_message
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.engine.answer import Started
@@ -16,12 +16,12 @@ from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.blind import can_vote
 from vlmdemo.ui.compare.blind import is_secret, render_blind_answers
 from vlmdemo.ui.compare.differences import render_marks_overlay, render_word_diff
-from vlmdemo.ui.parts.controls.column_editor import LETTERS, render_letter
-from vlmdemo.ui.parts.reply.document import find_document
+from vlmdemo.ui.parts.controls.column_editor import LETTERS
 from vlmdemo.ui.parts.transcript.conversion import is_unasked_page
 from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks, render_viewer
+from vlmdemo.views.answer_html import render_letter
 from vlmdemo.views.summary import format_precision
 from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer

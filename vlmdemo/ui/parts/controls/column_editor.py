@@ -29,7 +29,7 @@ from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.model_picker import describe_strengths
 from vlmdemo.ui.parts.panel.panel import render_select
-from vlmdemo.views.scene import pick_colour
+from vlmdemo.views.answer_html import render_letter
 
 LETTERS = ascii_uppercase  # They name the columns.
 
@@ -167,11 +167,6 @@ def _change_model(column: Column, model: str) -> Column:
 
 
 # Rendering the editor.
-
-
-def render_letter(index: int) -> str:
-    """Return the HTML of a column's letter, in its colour."""
-    return f'<span class="letter" style="background:{pick_colour(index)}">{LETTERS[index]}</span>'
 
 
 def render_editor(

@@ -5,12 +5,12 @@ from html import escape
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from vlmdemo.chat.conversion import find_page
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.evals.documents.comparison import DocumentCheck, check_document
 from vlmdemo.evals.documents.references import read_text_layer_reference
-from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.documents.structure import Document
 from vlmdemo.media import Picture
 from vlmdemo.ui.server.urls import FULL_SIDE, make_thumbnail_url
@@ -31,16 +31,6 @@ class _PageCheck(NamedTuple):
 _checks: WeakKeyDictionary[Exchange, tuple[str, _PageCheck]] = WeakKeyDictionary()
 
 
-def find_document(exchange: Exchange) -> Document | None:
-    """Return the document of an answer to To Markdown, or of one in DocTags to a typed prompt. Others have none."""
-    if exchange.document is not None:
-        return exchange.document
-    text = exchange.answer.text
-    if not text.lstrip().startswith("<doctag>"):
-        return None
-    return parse_document(text, exchange.visuals[-1] if _find_page(exchange) else None)
-
-
 def render_document(exchange: Exchange, document: Document) -> str:
     """Return an answer's reading view, with what was lost or invented marked once the answer has been checked."""
     return _render_view(exchange, document, _get_check(exchange, document).result)
@@ -53,7 +43,7 @@ def render_unchecked_document(exchange: Exchange, document: Document) -> str:
 
 def _render_view(exchange: Exchange, document: Document, result: DocumentCheck | None) -> str:
     is_streaming = not exchange.answer.finish
-    page = _find_page(exchange)
+    page = find_page(exchange)
     if page is None:
         return render_reading_view(document, "", (0, 0), title="", is_streaming=is_streaming)
     return render_reading_view(
@@ -72,15 +62,9 @@ def render_check(exchange: Exchange, document: Document) -> str:
     return _get_check(exchange, document).html
 
 
-def _find_page(exchange: Exchange) -> Picture | None:
-    """Return the picture that was transcribed, or None if it is missing or the model was given several."""
-    inputs = [visual.media for visual in exchange.visuals] or exchange.question.media
-    return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Picture) else None
-
-
 def _get_check(exchange: Exchange, document: Document) -> _PageCheck:
     """Return an answer's check, which is made only once. A stopped answer has none, since the rest is not lost."""
-    page = _find_page(exchange)
+    page = find_page(exchange)
     if page is None or not exchange.has_succeeded:
         return _PageCheck("")
     text = exchange.answer.text

@@ -8,6 +8,7 @@ from html import escape
 from typing import Any
 
 from vlmdemo.chat.conversation import Conversation, ReplacedTurns
+from vlmdemo.chat.conversion import find_document
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.script import SCRIPT_KINDS
 from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag
@@ -20,7 +21,7 @@ from vlmdemo.ui.parts.reply.body import render_body
 from vlmdemo.ui.parts.reply.buttons import render_action_buttons, render_next_step_button, render_view_buttons
 from vlmdemo.ui.parts.reply.clips import find_timed_clip, render_gaps, render_player
 from vlmdemo.ui.parts.reply.closer_view import render_closer_look
-from vlmdemo.ui.parts.reply.document import find_document, render_check
+from vlmdemo.ui.parts.reply.document import render_check
 from vlmdemo.ui.parts.reply.figures import render_figures
 from vlmdemo.ui.parts.reply.format_control import render_format_control
 from vlmdemo.ui.parts.reply.search_view import describe_search_progress, render_search
