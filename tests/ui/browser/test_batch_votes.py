@@ -59,7 +59,7 @@ def test_blind_votes_on_a_phone_reach_a_ranking(browser, folder, tmp_path):
         for part in (view.locator("canvas"), *answers.all(), *view.get_by_role("button").all()):
             expect(part).to_be_in_viewport(ratio=1)
 
-        view.get_by_role("button", name="Tie").dblclick()
+        view.get_by_role("button", name="Tie").dblclick(delay=DOUBLE_TAP_MS)  # a slow one
         expect(view.locator(".progress")).to_have_text("1 vote saved")
         page.wait_for_timeout(DOUBLE_TAP_MS)
         view.get_by_role("button", name="Undo").click()

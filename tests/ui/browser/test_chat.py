@@ -223,15 +223,53 @@ def test_a_reload_keeps_the_chat_the_settings_and_the_draft(me, tiny_model):
     expect(me.part("media").locator("img")).to_have_count(1)
 
 
-def test_a_double_click_counts_once(me):
+def set_time_between_events(me, milliseconds):
+    """Make the page see this much time pass between any two events, however fast or slow the machine is."""
+    me.page.evaluate(
+        """(step) => {
+          let now = performance.now() + 1000;
+          Object.defineProperty(Event.prototype, "timeStamp", { get() { return (this.time ??= now += step); } });
+        }""",
+        milliseconds,
+    )
+
+
+def test_a_double_click_counts_once_however_slow_it_is(me):
     me.ask("One")
     me.ask("Two")
+    set_time_between_events(me, 1000)
     me.page.get_by_role("button", name="Undo").dblclick(delay=80)
     expect(me.box).to_have_value("Two")
     expect(me.box).to_be_focused()
     me.page.locator("#message .submit-button").dblclick(delay=80)
     expect(me.exchanges).to_have_count(2)
     expect(me.part("facts")).to_contain_text("cut off")
+    expect(me.warnings).to_have_count(0)
+
+
+def test_two_single_clicks_count_twice_however_quick_they_are(me):
+    set_time_between_events(me, 0)
+    for text in ("One", "Two"):
+        me.ask(text)
+        me.press("New")
+        expect(me.exchanges).to_have_count(0)
+
+
+def test_a_double_tap_counts_once_where_the_browser_does_not_count_taps(me):
+    me.ask("One")
+    me.ask("Two")
+    set_time_between_events(me, 0)
+    clicks_that_arrived = me.page.get_by_role("button", name="Undo").evaluate("""(button) => {
+      let count = 0;
+      button.addEventListener("click", () => count++);
+      for (let tap = 0; tap < 2; tap++) {
+        button.dispatchEvent(new PointerEvent("pointerdown", { bubbles: true, pointerType: "touch" }));
+        button.dispatchEvent(new PointerEvent("click", { bubbles: true, detail: 1 }));
+      }
+      return count;
+    }""")
+    assert clicks_that_arrived == 1
+    expect(me.box).to_have_value("Two")
 
 
 def test_keys_typed_straight_after_enter_stay(me):

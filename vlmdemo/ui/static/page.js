@@ -60,14 +60,21 @@ addEventListener("input", ({ target }) => {
 });
 
 // The second half of a double click would land on Stop in place of Send, undo a second message, or be refused as busy.
+// The browser says which click that is. Only taps go by the clock, since not every touch screen counts them.
 (() => {
-  let last = {};
+  const DOUBLE_TAP_MS = 500;
+  let last = {}, tappedAt = -Infinity, isSecondTap = false;
+  addEventListener("pointerdown", ({ pointerType, timeStamp }) => {
+    isSecondTap = pointerType === "touch" && timeStamp - tappedAt < DOUBLE_TAP_MS;
+    tappedAt = timeStamp;
+  }, true);
   addEventListener("click", (event) => {
     const button = event.target.closest?.(".message-box :is(.submit-button, .stop-button), .chat button:is([data-do], [data-pick])");
-    if (event.detail > 1 && last.gone?.() && event.target.closest?.(".chat")) return event.stopPropagation(); // on what took its place
-    if (!button) return;
-    const click = { kind: button.dataset.do ?? button.dataset.pick ?? "send", at: event.timeStamp, gone: () => !button.offsetParent };
-    if (click.kind !== last.kind || click.at - last.at >= 500) return (last = click);
+    const kind = button && (button.dataset.do ?? button.dataset.pick ?? "send");
+    const isSecondHalf = event.detail > 1 || (event.detail === 1 && isSecondTap);
+    const isOnWhatTookItsPlace = last.button && !last.button.offsetParent && event.target.closest?.(".chat");
+    const isRepeat = isSecondHalf && (isOnWhatTookItsPlace || (kind && kind === last.kind));
+    if (!isRepeat) return void (last = { button, kind });
     event.stopPropagation();
     window.vlmdemo.refocus();
   }, true);

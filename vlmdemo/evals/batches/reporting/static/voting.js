@@ -35,9 +35,9 @@ function Voting(rows, familyNames, { add, block }) {
   function addButton(parent, label, keyLabel, action) {
     const button = add(parent, "button", { type: "button", textContent: label });
     add(button, "kbd", { textContent: keyLabel, ariaHidden: true });
-    button.onclick = () => {
+    button.onclick = ({ detail }) => {
       view.focus(); // A button that becomes disabled would take the keyboard with it.
-      action();
+      if (detail < 2) action(); // A slow double click outlasts DOUBLE_TAP_MS.
     };
     return button;
   }
