@@ -54,6 +54,13 @@ def edit(me, turn, text):
     me.press("Send")
 
 
+def release(me, held):
+    """Send on the events that a route has held, and hold no later ones."""
+    me.page.route("**/queue/join*", lambda route: route.continue_())
+    for route in held:
+        route.continue_()
+
+
 def choose_region(me, card):
     card.get_by_role("button", name="Region", exact=True).press("Enter")
     expect(card.get_by_role("button", name="Ask about this")).to_be_enabled()
@@ -65,13 +72,32 @@ def test_a_draft_stays_with_its_chat_through_new_and_back(me):
     me.attach(CAT)
     me.box.fill("Half a thought")
     place = me.page.url
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
-    expect(me.page).not_to_have_url(place)  # The step for Back is added just after the transcript is drawn.
+    me.start_new_chat()
+    expect(me.page).not_to_have_url(place)
     me.page.go_back()
     expect(me.exchanges).to_have_count(1)
     expect(me.box).to_have_value("Half a thought")
     expect_attached(me, CAT.name)
+
+
+def test_what_is_written_before_the_server_has_answered_new_goes_into_the_new_chat(me):
+    me.ask("One")
+    me.box.fill("Half a thought")
+    held = []
+    me.page.route("**/queue/join*", lambda route: held.append(route))
+    me.press("New")
+    me.page.keyboard.type("What is")
+    me.page.locator("#message input[type=file]").set_input_files(CAT)
+    expect_attached(me, CAT.name)
+    release(me, held)
+    expect(me.exchanges).to_have_count(0)
+    me.wait_for_address()
+    me.page.keyboard.type(" this?")
+    expect(me.box).to_have_value("What is this?")
+    expect(me.tiles).to_contain_text(CAT.name)
+    me.page.go_back()
+    expect(me.box).to_have_value("Half a thought")
+    expect_attached(me)
 
 
 def test_typing_straight_after_choosing_a_region_loses_no_key(me):
@@ -188,8 +214,7 @@ def test_stop_belongs_to_the_chat_in_view(me, model_server):
     expect(me.part("answer")).to_have_text("So far")
     first = me.page.url
     me.page.evaluate("document.querySelector('#transcript [data-do=new]').disabled = false")
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     me.send("In view")
     expect(me.part("answer")).to_have_text("So far")
     expect(me.search("left running")).to_have_count(1)
@@ -252,8 +277,7 @@ def test_fields_that_are_folded_away_are_named_beside_the_box(me, model_server):
     me.setting("Fields", "vendor, total")
     me.page.get_by_text("Answer settings").click()
     me.ask("One")
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     expect(me.page.get_by_text("Answers come as fields: vendor, total")).to_be_visible()
     me.press("Turn off")
     expect(me.page.get_by_text("Answers come as fields")).to_have_count(0)
@@ -300,8 +324,7 @@ def test_new_works_in_a_chat_that_another_tab_deleted(me, visit):
     other.press("Delete for good?")
     expect(other.entries).to_have_count(0)
     me.box.fill("Still mine")
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     expect(me.box).to_have_value("Still mine")
     assert me.ask("Anew") == "A cat."
 
@@ -356,8 +379,7 @@ def test_the_printed_address_opens_the_history_and_the_bare_one_does_not(me, vis
 
 def test_an_answer_goes_on_streaming_when_its_chat_is_opened_again(me, model_server):
     me.ask("Earlier")
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     model_server.gate = Barrier(2)
     model_server.script = ENDLESS
     me.send("Later")

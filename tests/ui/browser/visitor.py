@@ -5,7 +5,15 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.serving import SLOW_MS
+from tests.serving import SLOW_MS, eventually
+
+
+# A transcript is drawn a frame or two before the page takes its item's address, draft and step for Back.
+HAS_ADDRESS = """(selector) => {
+  const { dataset, classList } = document.querySelector(`${selector} .chat`);
+  const address = Object.values(Place.addresses).find(({ id }) => id === dataset.item);
+  return address?.is_blank === classList.contains("empty");
+}"""
 
 
 class Visitor:
@@ -13,6 +21,11 @@ class Visitor:
         """`window` is the browser's page, and `page` the app's, which may be a frame in it."""
         self.window, self.page, self.errors, self.elsewhere = page, page, [], []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self._open_requests = set()
+        page.on("request", lambda request: "/gradio_api/queue/" in request.url and self._open_requests.add(request))
+        for end in ("requestfinished", "requestfailed"):
+            page.on(end, lambda request: self._open_requests.discard(request))
+        page.on("domcontentloaded", lambda _: self._open_requests.clear())
         page.route(lambda address: not address.startswith(url.partition("/?")[0]), self._block)
         if framed:
             if real := os.environ.get("IFRAME_RESIZER"):  # the path of iframeResizer.js, in place of our few lines
@@ -28,6 +41,20 @@ class Visitor:
 
     def loaded(self):
         expect(self.page.locator("#transcript .chat:not(.loading)")).to_be_attached(timeout=SLOW_MS)
+        self.wait_for_address()
+
+    def wait_for_address(self, transcript="#transcript"):
+        self.page.wait_for_function(HAS_ADDRESS, arg=transcript, timeout=SLOW_MS)
+
+    def wait_for_replies(self, pause_ms):
+        """Wait out a pause after which the page sends its events, and then until the server has answered them all."""
+        self.window.wait_for_timeout(pause_ms)
+        eventually(lambda: self.window.wait_for_timeout(100) or not self._open_requests)
+
+    def start_new_chat(self):
+        self.press("New")
+        expect(self.exchanges).to_have_count(0)
+        self.wait_for_address()
 
     def reload(self):
         self.page.reload()
@@ -89,6 +116,7 @@ class Visitor:
         self.box.fill(text)
         self.box.press("Enter")
         expect(self.exchanges).to_have_count(count + 1)
+        self.wait_for_address()
 
     def ask(self, text):
         self.send(text)
@@ -173,4 +201,5 @@ class Comparing:
         box.locator("textarea").fill(text)
         box.locator("textarea").press("Enter")
         expect(self.turns).to_have_count(count + 1)
+        self.me.wait_for_address("#comparison")
         expect(self.view.locator(".busy")).to_have_count(0, timeout=SLOW_MS)

@@ -7,7 +7,7 @@ const Drafts = (() => {
   const STORAGE_KEY = "vlmdemo-drafts";
   const LONGEST_SEND_MS = 15_000;
   const drafts = Session.read(STORAGE_KEY); // by item id
-  const tabs = {}; // by kind: { address, view, boxKeys, early }
+  const tabs = {}; // by kind: { address, view, boxKeys, early, beforeNew }
   const uploads = new Map(); // Gradio's descriptions of the files that were uploaded from this page, by key
   const sending = new Map(); // by draft, until the server answers: { since, untouched: the characters not edited since }
   const ownIds = new Set(); // of the drafts that this opening of the page has written
@@ -99,6 +99,17 @@ const Drafts = (() => {
     }
     const [latest] = stored.filter((draft) => !isEmpty(draft)).sort((one, other) => other.version - one.version);
     return latest ? { ...latest, storedVersion: latest.version, absorbed: {} } : makeDraft();
+  }
+
+  // Divide what a tab's draft has gained since New was pressed from what it had before. Return null if it has gained nothing.
+  function splitAtNew({ address, beforeNew }) {
+    const draft = drafts[address?.id];
+    if (!beforeNew || !draft) return null;
+    const isOld = ({ key }) => beforeNew.keys.includes(key);
+    const oldLength = draft.text.startsWith(beforeNew.text) ? beforeNew.text.length : draft.text.length;
+    const kept = { text: draft.text.slice(0, oldLength), attachments: draft.attachments.filter(isOld) };
+    const gained = { text: draft.text.slice(oldLength), attachments: draft.attachments.filter((each) => !isOld(each)) };
+    return isEmpty(gained) ? null : { draft, kept, gained };
   }
 
   const requests = {
@@ -193,6 +204,12 @@ const Drafts = (() => {
       if (current(kind).attachments.length) view.attachmentsChanged();
     },
 
+    // The box shows the old chat's draft until the server answers New, but what is written meanwhile is for the new one.
+    markNewPressed(kind) {
+      const { text, attachments } = current(kind);
+      tabOf(kind).beforeNew = { text, keys: attachments.map(({ key }) => key) };
+    },
+
     // Show the draft of the item that a tab has moved to.
     open(address) {
       const tab = tabOf(address.kind);
@@ -200,15 +217,18 @@ const Drafts = (() => {
       for (const [id, draft] of Object.entries(drafts)) if (draft.visitor !== address.visitor) delete drafts[id];
       const draft = chooseDraft(drafts[address.id], address.drafts ?? []);
       draft.visitor = address.visitor;
-      const carried = [address.replaces !== address.id && drafts[address.replaces], tab.early];
+      const split = address.push && address.is_blank ? splitAtNew(tab) : null;
+      const carried = [address.replaces !== address.id && drafts[address.replaces], tab.early, split?.gained];
       if (address.replaces !== address.id) delete drafts[address.replaces];
-      Object.assign(tab, { address, early: makeDraft() });
+      Object.assign(tab, { address, early: makeDraft(), beforeNew: null });
       drafts[address.id] = draft;
       for (const other of carried) {
         if (other && !isEmpty(other) && other.id !== draft.id) {
           change(draft, () => prepend(draft, other));
         }
       }
+      // This comes last, since a kept file is forgotten as soon as no draft has it.
+      if (split) change(split.draft, (old) => Object.assign(old, split.kept));
       save();
       paint(address.kind);
       if (draft.attachments.length) tab.view?.attachmentsChanged();

@@ -9,8 +9,12 @@ let shown = {}, acted = false, voted = false;
 
 function act(action, at, text = "") {
   acted = true;
-  if (action === "new") trigger("renew");
-  else trigger("act", { do: action, at, text, revision: shown.revision });
+  if (action === "new") {
+    Drafts.markNewPressed(constants.kind);
+    trigger("renew");
+  } else {
+    trigger("act", { do: action, at, text, revision: shown.revision });
+  }
   window.vlmdemo.refocus();
 }
 
