@@ -75,12 +75,11 @@ def main() -> None:
         photograph_file(browser, export_chat(visitor, Path(folder)), "export.png")
 
         for title, file_name in (("Find the moment", "moment.png"), ("Page to Markdown", "markdown.png")):
-            visitor.press("New")
+            visitor.start_new_chat()
             run_example(visitor, title)
             take_screenshot(page, file_name)
 
-        visitor.press("New")
-        expect(visitor.exchanges).to_have_count(0)
+        visitor.start_new_chat()
         expect(page.locator("#selector .name")).to_contain_text("SmolVLM")
         visitor.attach(EXAMPLES / "invoice.png")
         visitor.open_tab("Tiles")

@@ -37,8 +37,9 @@ def expect_attached(me, *names):
 
 
 def let_it_be_stored(me):
-    """Wait out the pause in typing after which the page hands in a draft."""
+    """Wait out the pause in typing after which the page hands in a draft, and then for the server to confirm it."""
     me.page.wait_for_timeout(2000)
+    me.page.wait_for_function("Object.keys(Drafts.unstored()).length === 0")
 
 
 def count_pictures(body):

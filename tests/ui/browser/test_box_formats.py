@@ -72,8 +72,9 @@ def compare(me, *models):
     for number, model in enumerate(models, 1):
         if number > 2:
             me.press("Add a column")
-        me.page.get_by_label(f"Model of column {number}").first.select_option(model)
-        expect(me.page.get_by_label(f"Model of column {number}").first).to_have_value(model)
+        menu = me.page.get_by_label(f"Model of column {number}").first
+        menu.select_option(model)
+        expect(menu.locator("[selected]")).to_have_attribute("value", model)  # Only the server's redraw sets this.
     return comparing
 
 

@@ -58,8 +58,7 @@ def test_retry_edit_undo_and_new(me, tiny_model):
     me.ask("Again")
     expect(me.part("media").locator("img")).to_have_count(1)
 
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     expect(me.page.locator("#showcase")).to_be_visible()
 
 
@@ -150,8 +149,7 @@ def test_a_seed_repeats_an_answer_and_the_system_prompt_is_sent(me):
     me.setting("Seed", 7)
     first, without = me.ask("Hi"), prompt_tokens(me)
     expect(me.part("facts")).to_contain_text("seed 7")
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     assert me.ask("Hi") == first
     me.setting("System prompt", "Be brief.")
     me.press("Retry")
@@ -251,8 +249,7 @@ def test_two_single_clicks_count_twice_however_quick_they_are(me):
     set_time_between_events(me, 0)
     for text in ("One", "Two"):
         me.ask(text)
-        me.press("New")
-        expect(me.exchanges).to_have_count(0)
+        me.start_new_chat()
 
 
 def test_a_double_tap_counts_once_where_the_browser_does_not_count_taps(me):
@@ -319,8 +316,7 @@ def test_a_cut_answer_is_continued(me):
     expect(me.part("answer")).not_to_have_text(first)
     continued = me.wait()
     me.setting("Answer length", 24)
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     me.attach(CAT)
     assert me.ask("Go on") == continued
     me.ask("And?")

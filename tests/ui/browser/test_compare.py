@@ -25,6 +25,8 @@ def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, t
     me.press("Add a column")
     me.page.get_by_label("Model of column 3").select_option("HuggingFaceTB/SmolVLM-500M-Instruct")
     me.open_custom_budget(1).fill("64")
+    me.page.keyboard.press("Tab")
+    expect(me.page.locator("#compare-columns .changes").first).to_have_text("budget 64")
     comparing.ask("Where?", CAT)
     expect(comparing.cells.locator("header b")).to_have_text(["qwen3_vl", "molmo2", "SmolVLM-500M-Instruct"])
     expect(comparing.cells.locator("header .hint")).to_have_text(["float32, budget 64", "float32, budget 392", ""])

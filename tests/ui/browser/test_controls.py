@@ -35,7 +35,7 @@ def controls(me):
 
 
 def settle(me):
-    me.page.wait_for_timeout(1500)
+    me.wait_for_replies(1400)
     return controls(me)
 
 
@@ -52,14 +52,16 @@ def fill(me, values, suffix=""):
         field = field.first if suffix else field.and_(me.page.locator(":not(.editor *)"))
         field.fill(value)
         field.blur()
-        me.page.wait_for_timeout(300 if suffix else 0)
+        if suffix:  # A column's setting redraws its card.
+            me.wait_for_replies(200)
 
 
 def switch_on(me, suffix=""):
     for label in ("Trim margins", "Always look closer"):
         (switch := me.page.get_by_role("checkbox", name=label + suffix, exact=True)).click()
         expect(switch).to_be_checked()
-        me.page.wait_for_timeout(300 if suffix else 0)
+        if suffix:  # A column's setting redraws its card.
+            me.wait_for_replies(200)
 
 
 def set_column_and_options(me, model):
@@ -173,7 +175,7 @@ def test_tiles(visit, url):
     for at in range(5):
         select = me.page.get_by_role("tabpanel").filter(visible=True).locator("select:not(vlm-viewer *)").nth(at)
         select.select_option(index=(select.evaluate("each => (each.selectedIndex + 1) % each.length")))
-        me.page.wait_for_timeout(1000)
+        me.wait_for_replies(500)
     me.page.get_by_label("Add a model").select_option(index=1)
     expect(me.page.locator("#lineup article")).to_have_count(5)
     # These two hold no setting. They add a slot, whose own menu must last, and are then blank again.

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.serving import SCRIPTED, SLOW_MS, free_port, serving
 from tests.support import CAT, COFFEE, noise
-from tests.ui.browser.scripted import SLOWLY
+from tests.ui.browser.scripted import HELD, SLOWLY
 from tests.ui.browser.visitor import Comparing
 
 pytestmark = pytest.mark.browser
@@ -47,8 +47,7 @@ def test_new_back_and_a_bookmark_all_find_a_chat_again(visit, url, script):
     me.attach(CAT)
     me.ask("One")
     bookmark = me.page.url
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     me.ask("Two")
     assert me.page.url != bookmark
     me.exchanges.first.get_by_role("button", name="Edit").click()
@@ -101,7 +100,7 @@ def test_a_second_window_changes_nothing_by_looking_and_undoes_nothing_unseen(vi
     expect(other.warnings).to_contain_text("has changed since")
     expect(other.exchanges).to_have_count(2)
     me.setting("Temperature", 0.9)
-    me.page.wait_for_timeout(1500)
+    me.wait_for_replies(1400)
     other.box.focus()
     other.box.blur()
     other.page.wait_for_timeout(1000)
@@ -114,8 +113,7 @@ def test_a_draft_is_as_it_was_left_after_back_and_forward(visit, url, script):
     script.write_text("A cat.")
     me = visit(url)
     me.ask("One")
-    me.press("New")
-    expect(me.exchanges).to_have_count(0)
+    me.start_new_chat()
     me.ask("Two")
     for draft in ("Typed in haste", ""):
         me.box.fill(draft)
@@ -129,7 +127,7 @@ def test_a_draft_is_as_it_was_left_after_back_and_forward(visit, url, script):
 
 
 def test_a_batch_goes_on_when_its_page_closes(visit, url, script, tmp_path):
-    script.write_text("x" + SLOWLY)
+    script.write_text(HELD)
     me = visit(url)
     expect(start_batch(me, *pictures(tmp_path, 8))).to_contain_text("of 16 done")
     me.page.close()

@@ -88,8 +88,7 @@ def test_a_logout_clears_every_tab_and_a_restart_asks_for_the_login(visit, start
         me = visit(url, 1200, login=("first", "one"))  # the narrowest at which the tabs share the header's line
         me.ask("Secret question")
         other = visit(me.page.url, beside=me)
-        me.press("New")
-        expect(me.exchanges).to_have_count(0)
+        me.start_new_chat()
         me.page.get_by_role("link", name="Log out").click()
         expect(other.page.get_by_label("password")).to_be_visible()
         assert "Secret" not in other.page.content()
@@ -113,8 +112,7 @@ def test_a_full_history_says_so_and_offers_the_oldest_entries(visit, start):
         me = visit(url)
         for text, files in (("Oldest", [CAT]), ("Middle", []), ("Newest", [COFFEE])):
             if me.exchanges.count():
-                me.press("New")
-                expect(me.exchanges).to_have_count(0)
+                me.start_new_chat()
             if files:
                 me.attach(*files)
             me.ask(text)

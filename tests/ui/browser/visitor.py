@@ -7,7 +7,6 @@ from playwright.sync_api import expect
 
 from tests.serving import SLOW_MS, eventually
 
-
 # A transcript is drawn a frame or two before the page takes its item's address, draft and step for Back.
 HAS_ADDRESS = """(selector) => {
   const { dataset, classList } = document.querySelector(`${selector} .chat`);
