@@ -1,6 +1,7 @@
 """Draw the labels of shapes where they cover no print, as `static/badges.js` does in a browser.
 
 A *badge* is a label on a coloured rectangle. It tries a few places around its shape, and is left out if none is free.
+`PrintFinder` also tells the painter where a layout's lines must fade.
 A *level* is one of the 255 steps of grey. Boxes are in the pixels of the picture being painted.
 """
 
@@ -8,6 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageDraw
 
 from vlmdemo.families.layout import Box
@@ -19,6 +22,7 @@ _PAPER_TOLERANCE = 12  # A picture is a page if most of it lies within this many
 # A place holds print if its levels differ by more than this. Fur and leaves vary too, so a photo needs more.
 _PRINT_CONTRAST_ON_PAPER = 28
 _PRINT_CONTRAST_IN_PHOTO = 110
+_MASK_SIDE = 128  # A mask of the print has at most this many cells along its longer side.
 
 # A crop's number goes inside its box, a box's label outside it if there is room, and a point's label beside it.
 Side = Literal["inside", "outside", "beside"]
@@ -31,14 +35,8 @@ class Label(NamedTuple):
     side: Side
 
 
-def draw_badges(
-    picture: Image.Image, labels: Iterable[Label], original: Image.Image, original_box: Box, font_size: int
-) -> None:
-    """Draw each label in the first of its places that holds neither print nor another badge.
-
-    `original` is the picture without any shapes, and `original_box` is where it lies in `picture`.
-    """
-    print_finder = _PrintFinder(original, original_box)
+def draw_badges(picture: Image.Image, labels: Iterable[Label], print_finder: "PrintFinder", font_size: int) -> None:
+    """Draw each label in the first of its places that holds neither print nor another badge."""
     draw = ImageDraw.Draw(picture)
     taken: list[Box] = []
     for label in labels:
@@ -56,10 +54,11 @@ def draw_badges(
             break
 
 
-class _PrintFinder:
+class PrintFinder:
     """Tells where a picture has print, by the contrast there."""
 
     def __init__(self, original: Image.Image, original_box: Box) -> None:
+        """`original` is the picture without any shapes, and `original_box` is where it lies in the painted one."""
         self._box = original_box
         self._grey = original.convert("L")
         self._grey.thumbnail((_WORKING_SIDE, _WORKING_SIDE))
@@ -75,6 +74,24 @@ class _PrintFinder:
         counts = self._grey.crop((left, top, right, bottom)).histogram()
         levels = [level for level, count in enumerate(counts) if count]
         return bool(levels) and levels[-1] - levels[0] > self._print_contrast
+
+    def make_mask(self, size: tuple[int, int], level: int) -> Image.Image:
+        """Return a mask for a painted picture of this size, which has `level` on and near print, and 0 elsewhere."""
+        width, height = self._grey.size
+        reach = math.ceil(max(width, height) / _MASK_SIDE / 2)
+        cell = 2 * reach
+        # Each cell is judged with `reach` more pixels on every side, so that the mask leaves a margin around print.
+        padding = [(reach, reach + -side % cell) for side in (height, width)]
+        levels = np.pad(np.asarray(self._grey), padding, mode="edge")
+        windows = sliding_window_view(levels, (2 * cell, 2 * cell))[::cell, ::cell]
+        has_print = np.ptp(windows, axis=(2, 3)) > self._print_contrast
+        cells = Image.fromarray((has_print * level).astype(np.uint8))
+
+        left, top, right, bottom = map(round, self._box)
+        used_part = (0, 0, width / cell, height / cell)
+        mask = Image.new("L", size)
+        mask.paste(cells.resize((right - left, bottom - top), Image.Resampling.BILINEAR, used_part), (left, top))
+        return mask
 
     def _map_to_copy(self, x: float, y: float) -> tuple[float, float]:
         left, top, right, bottom = self._box

@@ -6,15 +6,17 @@ Thicknesses and distances are multiples of a *line width*, which grows with that
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import pairwise, product
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from itertools import groupby, pairwise, product
 from typing import assert_never
 
 from PIL import Image, ImageDraw
 
 from vlmdemo.families.layout import Box
 from vlmdemo.media import Size
-from vlmdemo.views.badges import Label, Side, draw_badges
+from vlmdemo.views.badges import Label, PrintFinder, Side, draw_badges
 from vlmdemo.views.scene import (
     AnnotationShape,
     AreaShape,
@@ -32,6 +34,7 @@ from vlmdemo.views.scene import (
 _MAX_HEIGHT_TO_WIDTH = 1.5
 _MIN_BOLD_CELL_PX = 7  # A grid with smaller cells is drawn faintly, or its lines would hide the picture.
 _MARK_WEIGHT = 1.4  # The thickness of a mark's outline, in line widths.
+_FADING_OVER_PRINT = 0.75  # The share of their opacity that a layout's lines lose where they cross print.
 _SLIVER_DIVISOR = 30  # Both sides of a painted picture are at least its maximum width divided by this.
 _DIMMING_COLOUR = "#0f172a80"
 _EDGE_COLOUR = "#000000a0"
@@ -54,10 +57,12 @@ def paint_scene_at_size(scene: Scene, image: Image.Image, size: Size, time: floa
     region = scene.get("region")
     if region and region["box"]:
         painter.dim_outside(region["box"])
-    for layer in scene["layers"]:
-        if layer["on"]:
-            for shape in layer["shapes"]:
-                painter.draw_shape(shape, layer)
+    shown_layers = [layer for layer in scene["layers"] if layer["on"]]
+    for is_layout, layers in groupby(shown_layers, key=lambda layer: layer.get("layout", False)):
+        with painter.fade_over_print() if is_layout else nullcontext():
+            for layer in layers:
+                for shape in layer["shapes"]:
+                    painter.draw_shape(shape, layer)
     labels_are_off = any(layer["swatch"] == "labels" and not layer["on"] for layer in scene["layers"])
     painter.draw_labels(only_crop_numbers=labels_are_off)
     return painter.picture
@@ -111,6 +116,18 @@ class _Painter:
         self.picture.paste(image.resize(image_size, Image.Resampling.BICUBIC, reducing_gap=1.5), (left, top))
         self._draw = ImageDraw.Draw(self.picture, "RGBA")
 
+    @cached_property
+    def _print_finder(self) -> PrintFinder:
+        return PrintFinder(self._image, self._image_box)
+
+    @contextmanager
+    def fade_over_print(self) -> Iterator[None]:
+        """Let the picture's print show through whatever is drawn in the block."""
+        underneath = self.picture.copy()
+        yield
+        mask = self._print_finder.make_mask(self.picture.size, round(255 * _FADING_OVER_PRINT))
+        self.picture.paste(underneath, mask=mask)
+
     def dim_outside(self, box: Box) -> None:
         scaled_box = self._scale_corners([box[:2], box[2:]])
         inside = self.picture.crop(scaled_box)
@@ -152,7 +169,7 @@ class _Painter:
         """Draw the labels of the shapes so far. This comes last, so that no shape covers a label."""
         labels = [label for label in self._labels if label.side == "inside" or not only_crop_numbers]
         if labels:
-            draw_badges(self.picture, labels, self._image, self._image_box, self._font_size)
+            draw_badges(self.picture, labels, self._print_finder, self._font_size)
 
     def _draw_grid(self, shape: GridShape, colour: str, layer: Layer) -> None:
         xs, ys = self._scale_grid_lines(shape)

@@ -111,7 +111,7 @@ class LayerOptions(TypedDict, total=False):
     marks: bool  # The layer shows marks. They have thicker lines, and `build_scene` leaves their coordinates alone.
     count: int  # The number of marks, for the legend.
     weight: float  # The thickness of its lines, in line widths.
-    layout: bool  # The layer shows crops or token grids, which fade as the viewer zooms in.
+    layout: bool  # The layer shows crops or token grids, which fade over print and as the viewer zooms in.
     padding: bool  # The layer shows a processor's padding. If it is on, the drawing grows to hold it.
     overview: bool  # The layer shows the token grid of the global view.
     ramp: Sequence[str]  # The colours of a `CellsShape`, by digit.

@@ -8,7 +8,13 @@ import pytest
 from PIL import Image, ImageFilter
 
 from tests.support import CAT, user
-from tests.views.test_badges import PRINT_BOX, make_page_scene
+from tests.views.test_badges import (
+    PRINT_BOX,
+    assert_print_and_lines_show,
+    draw_stroke,
+    make_page_scene,
+    make_tiled_scene,
+)
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.layout import Crop, Layout, Visual
 from vlmdemo.families.marks import Mark
@@ -28,12 +34,13 @@ MARKS = [
     Mark("polygon", ((60, 200), (160, 180), (120, 280)), "", 0),
     Mark("track", ((250, 150), (420, 270)), "", 0, (0.0, 1.0)),
 ]
-DRAW = """([scene, [width, height], time]) => {
+DRAW = """async ([scene, [width, height], time, source]) => {
   const canvas = Object.assign(document.createElement("canvas"), { width, height });
-  const white = Object.assign(document.createElement("canvas"), { width: 1, height: 1 });
+  const picture = Object.assign(new Image(), { src: source });
+  await picture.decode();
   const { x, y } = Paint.fit(scene, [width, height]);
   const view = { x, y, unit: width / 240, time, group: 0, isOn: (layer) => layer.on, lit: new Set(), bare: true };
-  Paint.scene(canvas.getContext("2d"), scene, white, view);
+  Paint.scene(canvas.getContext("2d"), scene, picture, view);
   return canvas.toDataURL();
 }"""
 
@@ -81,14 +88,29 @@ def test_the_browser_too_keeps_a_badge_off_print_unless_its_mark_is_lit(browser)
     assert covered == [[], [True], [False]]  # Print all over, the same with the mark lit, and print only above it.
 
 
+@pytest.mark.parametrize(("paper", "ink"), [("white", "black"), ("black", "white")])
+def test_the_browser_too_lets_print_show_through_a_crops_line(browser, paper, ink):
+    image = draw_stroke(paper, ink)
+    assert_print_and_lines_show(paint_in_browser(browser, make_tiled_scene(), image, image.size), paper)
+
+
+def paint_in_browser(browser, drawn, image, size):
+    image.save(file := io.BytesIO(), "PNG")
+    source = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    page = browser.new_page()
+    for name in ("badges.js", "paint.js"):
+        page.add_script_tag(path=STATIC / name)
+    painted = page.evaluate(DRAW, [drawn, size, TIME, source])
+    page.close()
+    return Image.open(io.BytesIO(base64.b64decode(painted.partition(",")[2])))
+
+
 def assert_painted_alike(browser, drawn):
     for shape in (shape for layer in drawn["layers"] for shape in layer["shapes"]):
         shape["label"] = ""  # fonts differ
-    page = browser.new_page()
-    page.add_script_tag(path=STATIC / "paint.js")
-    theirs = Image.open(io.BytesIO(base64.b64decode(page.evaluate(DRAW, [drawn, SIZE, TIME]).partition(",")[2])))
-    page.close()
-    ours = paint_scene_at_size(drawn, Image.new("RGB", (8, 8), "white"), SIZE, TIME)
+    white = Image.new("RGB", (8, 8), "white")
+    theirs = paint_in_browser(browser, drawn, white, SIZE)
+    ours = paint_scene_at_size(drawn, white, SIZE, TIME)
     # Blurred, since only the browser smooths its edges.
     ours, theirs = (
         255 - np.asarray(each.convert("RGB").filter(ImageFilter.BoxBlur(3)), float) for each in (ours, theirs)

@@ -6,6 +6,7 @@ const Badges = (() => {
   const PAPER_TOLERANCE = 12;
   const PRINT_CONTRAST_ON_PAPER = 28;
   const PRINT_CONTRAST_IN_PHOTO = 110;
+  const MASK_SIDE = 128;
   const greyCopies = new WeakMap();
 
   function makeGreyCopy(picture) {
@@ -27,25 +28,55 @@ const Badges = (() => {
     return { width, height, levels, printContrast: paperCount > levels.length / 2 ? PRINT_CONTRAST_ON_PAPER : PRINT_CONTRAST_IN_PHOTO };
   }
 
-  // `box` and `pictureBox` are on the canvas. A playing video is not read, since its labels would jump about.
-  function coversPrint(box, picture, pictureBox) {
-    if (!picture || picture instanceof HTMLVideoElement) return false;
+  // A playing video has none, since its labels would jump about.
+  function getGreyCopy(picture) {
+    if (!picture || picture instanceof HTMLVideoElement) return null;
     if (!greyCopies.has(picture)) greyCopies.set(picture, makeGreyCopy(picture));
-    const { width, height, levels, printContrast } = greyCopies.get(picture);
-    const [left, top, right, bottom] = box.map((at, side) => {
+    return greyCopies.get(picture);
+  }
+
+  // `box` and `pictureBox` are on the canvas.
+  function coversPrint(box, picture, pictureBox) {
+    const grey = getGreyCopy(picture);
+    if (!grey) return false;
+    const boxInCopy = box.map((at, side) => {
       const axis = side % 2;
       const share = (at - pictureBox[axis]) / (pictureBox[axis + 2] - pictureBox[axis]);
-      return (side < 2 ? Math.floor : Math.ceil)(Math.max(0, Math.min(share, 1)) * (axis ? height : width));
+      return (side < 2 ? Math.floor : Math.ceil)(Math.max(0, Math.min(share, 1)) * (axis ? grey.height : grey.width));
     });
+    return hasPrint(grey, boxInCopy);
+  }
+
+  function hasPrint({ width, height, levels, printContrast }, [left, top, right, bottom]) {
     let [darkest, lightest] = [255, 0];
-    for (let row = top; row < bottom; row++) {
-      for (const level of levels.subarray(row * width + left, row * width + right)) {
-        darkest = Math.min(darkest, level);
-        lightest = Math.max(lightest, level);
+    for (let row = Math.max(top, 0); row < Math.min(bottom, height); row++) {
+      for (let column = Math.max(left, 0); column < Math.min(right, width); column++) {
+        darkest = Math.min(darkest, levels[row * width + column]);
+        lightest = Math.max(lightest, levels[row * width + column]);
       }
       if (lightest - darkest > printContrast) return true;
     }
     return false;
+  }
+
+  function makeMask(grey) {
+    const reach = Math.ceil(Math.max(grey.width, grey.height) / MASK_SIDE / 2);
+    const cell = 2 * reach;
+    const [width, height] = [grey.width, grey.height].map((side) => Math.ceil(side / cell));
+    const cells = new ImageData(width, height);
+    for (let at = 0; at < width * height; at++) {
+      const [left, top] = [(at % width) * cell, Math.floor(at / width) * cell];
+      if (hasPrint(grey, [left - reach, top - reach, left + cell + reach, top + cell + reach])) cells.data[4 * at + 3] = 255;
+    }
+    const canvas = Object.assign(document.createElement("canvas"), { width, height });
+    canvas.getContext("2d").putImageData(cells, 0, 0);
+    return { canvas, usedPart: [0, 0, grey.width / cell, grey.height / cell] };
+  }
+
+  // Return a `canvas` that is opaque on and near print, and its `usedPart`, which matches the picture. It may be null.
+  function findPrint(picture) {
+    const grey = getGreyCopy(picture);
+    return grey && (grey.mask ??= makeMask(grey));
   }
 
   // Return the boxes in which a badge of this size may lie, the best first.
@@ -104,5 +135,5 @@ const Badges = (() => {
     for (const badge of forced) paint(badge, badge.places[0]);
   }
 
-  return { draw };
+  return { draw, findPrint };
 })();

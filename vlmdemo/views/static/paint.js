@@ -2,6 +2,8 @@
 // { x(), y(): original to canvas; unit: a line's width; zoom, time, frame, group; isOn(layer); lit: a set of marks; pointed: a mark; isInspected; load(url) }
 const Paint = (() => {
   const FINEST_CELL = 7; // pixels; denser token lines would hide the picture
+  const FADING_OVER_PRINT = 0.75; // the share of their opacity that a layout's lines lose where they cross print
+  const sheet = document.createElement("canvas"); // holds those lines until they have been faded
 
   const address = (source, number) => (typeof source === "string" ? source.replace("{}", number) : source?.[number]);
   const shows = (shape, time) => !shape.span || (shape.span[0] <= time && time < shape.span[1]);
@@ -133,6 +135,29 @@ const Paint = (() => {
     stroke(pen, "#ffffff", view.unit);
   }
 
+  // Have `draw` draw with a pen of its own, and put that on the canvas so that the print shows through.
+  function fadeOverPrint(pen, print, picturePlace, draw) {
+    const sheetPen = Object.assign(sheet, { width: pen.canvas.width, height: pen.canvas.height }).getContext("2d");
+    Object.assign(sheetPen, { lineJoin: pen.lineJoin }).setTransform(pen.getTransform());
+    draw(sheetPen);
+    Object.assign(sheetPen, { globalAlpha: FADING_OVER_PRINT, globalCompositeOperation: "destination-out" });
+    sheetPen.drawImage(print.canvas, ...print.usedPart, ...picturePlace);
+    pen.save();
+    Object.assign(pen, { globalAlpha: 1 }).resetTransform();
+    pen.drawImage(sheet, 0, 0);
+    pen.restore();
+  }
+
+  // Split the layers into runs, each of which either shows the layout or does not.
+  function groupByLayout(layers) {
+    const runs = [];
+    for (const layer of layers) {
+      if (runs.length && Boolean(runs.at(-1)[0].layout) === Boolean(layer.layout)) runs.at(-1).push(layer);
+      else runs.push([layer]);
+    }
+    return runs;
+  }
+
   function scene(pen, drawn, picture, view) {
     const farCorner = origin(drawn).map((start, axis) => start + drawn.canvas[axis]);
     view = { ...view, drawing: rectangle({ points: [origin(drawn), farCorner] }, view) };
@@ -143,7 +168,7 @@ const Paint = (() => {
     // Whoever zooms in is judging the print, so the layout's lines fade and its numbers go.
     const faded = Math.max(0.25, (drawn.document ? 0.45 : 1) / (view.zoom ?? 1));
     const [labels, labelled] = [[], !drawn.layers.some((layer) => layer.swatch === "labels" && !view.isOn(layer))];
-    for (const layer of drawn.layers.filter(view.isOn)) {
+    const drawLayer = (pen, layer) => {
       for (const shape of layer.shapes.filter((each) => each.kind === "track" || shows(each, view.time))) {
         const [colour, lit] = [shape.colour ?? layer.colour, view.lit.has(shape.mark)];
         const isWanted = lit || (shape.mark !== undefined && shape.mark === view.pointed);
@@ -152,6 +177,13 @@ const Paint = (() => {
         const spot = kinds[shape.kind](pen, shape, view, colour, layer, view.unit * (lit ? 2.1 : layer.weight ?? (layer.marks ? 1.4 : 1)));
         if (spot && shape.label && opacity === 1 && !(layer.layout && view.zoom >= 2) && !view.bare && (labelled || isWanted || !layer.marks)) labels.push({ text: shape.label, colour, isWanted, ...spot });
       }
+    };
+    for (const layers of groupByLayout(drawn.layers.filter(view.isOn))) {
+      const draw = (pen) => layers.forEach((layer) => drawLayer(pen, layer));
+      // On a document's page, the lines are faint all over. Fading them more would lose them in its dense print.
+      const print = layers[0].layout && !drawn.document && pen.canvas.width && pen.canvas.height && Badges.findPrint(picture);
+      if (print) fadeOverPrint(pen, print, picturePlace, draw);
+      else draw(pen);
     }
     pen.globalAlpha = 1;
     if (labels.length) Badges.draw(pen, labels, { picture, pictureBox: toBox(picturePlace), room: toBox(view.drawing), fontSize: 5.5 * view.unit, isInspected: view.isInspected });
