@@ -1,0 +1,14 @@
+"""The chat shares a laptop's window between its parts."""
+
+import pytest
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.browser
+
+
+def test_open_settings_leave_the_transcript_a_usable_height(visit, url):
+    me = visit(url, 1366, 768)
+    me.page.get_by_text("Answer settings").click()
+    expect(me.page.get_by_label("System prompt").first).to_be_in_viewport()
+    me.page.wait_for_function("document.querySelector('#transcript .chat').offsetHeight >= 320")
+    expect(me.box).to_be_in_viewport(ratio=1)
