@@ -103,7 +103,7 @@ def test_offline(engine, fake_hub, monkeypatch):
     with pytest.raises(UserError, match=r"could not be downloaded.*offline.*already downloaded"):
         ask(engine, SMOLVLM, user("Hi"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
+    with pytest.raises(UserError, match=r"downloads are off\. Unset HF_HUB_OFFLINE"):
         ask(engine, SMOLVLM, user("Hi"))
 
 

@@ -1,8 +1,14 @@
 """The errors that are shown to users, as opposed to bugs."""
 
+from vlmdemo.core.owner_advice import word_for_visitor
+
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the file or setting, the cause and the way out."""
+
+    def __str__(self) -> str:
+        """Return the message for whoever is being served, so that no reply or stored answer needs to reword it."""
+        return word_for_visitor(super().__str__())
 
 
 class FileError(UserError):

@@ -82,8 +82,8 @@ def _check_file(path: Path, settings: Settings) -> None:
 def _check_decord_is_installed() -> None:
     if find_spec("decord") is None:
         raise UserError(
-            "VLMDEMO_VIDEO_READER is decord, which is not installed. "
-            "Run pip install '.[decord]' in the project's folder (x86-64 only), or unset the variable."
+            "The video reader is set to decord, which is not installed. "
+            "Run pip install '.[decord]' in the project's folder (x86-64 only), or unset VLMDEMO_VIDEO_READER."
         )
 
 

@@ -25,7 +25,6 @@ from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.navigation.navigation import Navigation
-from vlmdemo.ui.owner_advice import register_owner_check
 from vlmdemo.ui.parts.history.history_dialog import create_history_dialog
 from vlmdemo.ui.parts.status.status import create_status_line
 from vlmdemo.ui.server import manual, page_html, pages, static_files, urls
@@ -40,6 +39,7 @@ from vlmdemo.ui.server.guard import (
     UploadsWithinLimit,
     admit_only_uploads,
 )
+from vlmdemo.ui.server.guests import WordedForSender, word_events_for_sender
 from vlmdemo.ui.server.live import Live
 from vlmdemo.ui.server.openai_routes import OpenAIRoutes
 from vlmdemo.ui.server.pulse import Pulse
@@ -122,7 +122,6 @@ def build(settings: Settings, uploads: Uploads) -> App:
     call_limiter = CallLimiter(max_calls_per_caller)
     with picker.use_page_menu(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as blocks:
         _add_components(blocks, services)
-        register_owner_check(blocks, lambda: picker.is_menu_open)
         add_endpoints(engine, picker, settings, call_limiter)
 
     # Gradio is not to limit how many of an event run at once: the engine's scheduler decides who uses the device, and
@@ -130,6 +129,7 @@ def build(settings: Settings, uploads: Uploads) -> App:
     max_queued_events = _QUEUED_EVENTS_PER_THREAD * _count_event_threads(settings)
     blocks.queue(default_concurrency_limit=None, max_size=max_queued_events)
     admit_only_uploads(blocks, uploads)
+    word_events_for_sender(blocks, settings)
     patch_gradio(blocks)
     page_html.patch_templates()
 
@@ -207,6 +207,7 @@ def _create_guards(settings: Settings, uploads: Uploads) -> list[Middleware]:
     """Return the middleware that each request passes before it reaches Gradio, the outermost first."""
     guards = [
         Middleware(NoOtherSites, settings),
+        Middleware(WordedForSender, settings),
         Middleware(page_html.CompressedPage),
         Middleware(NeededRoutesOnly),
         Middleware(OwnUploadsOnly, uploads),

@@ -40,6 +40,11 @@ class _Menu:
 _menu_override: ContextVar[_Menu | None] = ContextVar("menu_override", default=None)
 
 
+def is_guest(headers: Mapping[str, str], settings: Settings) -> bool:
+    """Return whether a request with these headers may come from someone other than the machine's owner."""
+    return not settings.is_private or settings.zero_gpu or is_proxied(headers)
+
+
 class ModelPicker:
     """Lists and checks models. Each method goes by the menu of whoever sent the current request."""
 
@@ -57,7 +62,7 @@ class ModelPicker:
 
         self._guest_menu = self._build_guest_menu(configured_models, machine_default)
         self._owner_menu = self._guest_menu
-        if settings.is_private and not settings.zero_gpu:
+        if not is_guest({}, settings):  # The owner's own requests come through no proxy.
             self._owner_menu = _Menu(
                 models=(*configured_models, *list_offered_models(settings)),
                 default_model=configured_models[0] if configured_models else machine_default,
@@ -169,7 +174,7 @@ class ModelPicker:
         return self._choose_menu(request.headers if request else {})
 
     def _choose_menu(self, headers: Mapping[str, str]) -> _Menu:
-        return self._guest_menu if is_proxied(headers) else self._owner_menu
+        return self._guest_menu if is_guest(headers, self._settings) else self._owner_menu
 
     def _can_inspect(self, model: str) -> bool:
         """Return whether the visitor may see a model's layouts. Those of the catalog need no files, so anyone may."""

@@ -16,7 +16,7 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.ui.owner_advice import word_for_visitor
+from vlmdemo.core.owner_advice import word_for_visitor
 
 InputValues = dict[Any, Any]  # what a handler receives: the value of each input, keyed by its component
 Updates = dict[Any, Any]  # what a handler returns: the new value of some outputs, keyed by their components

@@ -248,7 +248,7 @@ def _describe_error(repo: Repo, error: BaseException) -> str:
                 "for a private model, sign in with `hf auth login` or set HF_TOKEN."
             )
         case errors.OfflineModeIsEnabled():
-            return f"{repo} is not downloaded and HF_HUB_OFFLINE is set. Unset it, {alternatives}"
+            return f"{repo} is not downloaded, and downloads are off. Unset HF_HUB_OFFLINE, {alternatives}"
         case errors.HfHubHTTPError():
             return (
                 f"The hub refused to serve {repo} (HTTP {error.response.status_code}). "

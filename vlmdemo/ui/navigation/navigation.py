@@ -17,6 +17,7 @@ import gradio as gr
 from vlmdemo.chat import saved
 from vlmdemo.chat.history.item import Item, ItemKind, State
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.owner_advice import word_for_visitor
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.controls import make_control_values
 from vlmdemo.ui.parts.history.history_dialog import SEPARATE_HISTORY_HINT, build_dialog_value
@@ -232,7 +233,7 @@ class Navigation:
 
     def _explain_missing_item(self, visitor: Visitor) -> str:
         if self._history.open_problem:
-            return f"That address cannot be opened. {self._history.open_problem}"
+            return f"That address cannot be opened. {word_for_visitor(self._history.open_problem)}"
         hint = f" {SEPARATE_HISTORY_HINT}" if self._lacks_owner_secret(visitor) else ""
         return _PRIVATE_ADDRESS_NOTICE + hint
 

@@ -19,6 +19,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vlmdemo.core.owner_advice import word_for_visitor
 from vlmdemo.ui.server.uploads import Uploads
 
 _API_PREFIX = "/gradio_api/"
@@ -117,7 +118,7 @@ class UploadsWithinLimit:
             return
         used_bytes = await run_in_threadpool(self._uploads.count_used_bytes)
         free_bytes = self._max_gb * 1e9 - used_bytes - self._reserved_bytes
-        refusal = (
+        refusal = word_for_visitor(
             f"The server holds at most {self._max_gb:g} GB of uploads, and this one does not fit. "
             "Delete some entries from the history, or raise VLMDEMO_MAX_UPLOADS_GB."
         )

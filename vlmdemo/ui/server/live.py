@@ -11,6 +11,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Mapping
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -192,7 +193,8 @@ class _LinesResponse(StreamingResponse):
         self._has_ended = threading.Event()
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         super().__init__(self._encode_lines(), media_type="application/x-ndjson", headers=headers)
-        threading.Thread(target=self._run, args=(lines, on_end), daemon=True).start()
+        context = copy_context()  # It says whether errors are worded for a guest.
+        threading.Thread(target=context.run, args=(self._run, lines, on_end), daemon=True).start()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

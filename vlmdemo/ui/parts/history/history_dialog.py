@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.chat.history.history import History
+from vlmdemo.core.owner_advice import word_for_visitor
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import format_bytes, format_duration, plural
 from vlmdemo.ui.visitor import MACHINE_OWNER
@@ -61,8 +62,8 @@ def describe_save_problem(history: History, owner: str) -> str:
     if not unsaved:
         return ""
     return (
-        f"{unsaved[0].save_problem} The latest changes to {plural(len(unsaved), 'item')} are not stored, "
-        "and last only until the server stops."
+        f"{word_for_visitor(unsaved[0].save_problem)} The latest changes to {plural(len(unsaved), 'item')} are not "
+        "stored, and last only until the server stops."
     )
 
 
@@ -71,7 +72,7 @@ def _describe_storage(history: History, owner: str, settings: Settings) -> str:
     if history.store is None:  # nothing is kept on disk; `history.open_problem` says why if that is due to a failure
         max_idle = format_duration(settings.keep_hours * 3600)
         lifetime = f"Kept in the server's memory only, until it has been unused for {max_idle} or the server restarts."
-        return f"{history.open_problem} {lifetime} To keep one for good, export it.".strip()
+        return f"{word_for_visitor(history.open_problem)} {lifetime} To keep one for good, export it.".strip()
     if not settings.is_private and owner != MACHINE_OWNER:
         reader = "your login" if settings.login and not settings.login_is_shared else "this browser"
         return f"Kept on the server, for {reader} alone, until you delete it."

@@ -13,9 +13,9 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.script import SCRIPT_KINDS
 from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag
 from vlmdemo.core.errors import FileError
+from vlmdemo.core.owner_advice import word_for_visitor
 from vlmdemo.engine.answer import Answer, Progress
 from vlmdemo.families.documents.markdown import write_markdown
-from vlmdemo.ui.owner_advice import word_for_visitor
 from vlmdemo.ui.parts.reply.answer_view import PROSE_VIEW, AnswerView, get_view
 from vlmdemo.ui.parts.reply.body import render_body
 from vlmdemo.ui.parts.reply.buttons import render_action_buttons, render_next_step_button, render_view_buttons
