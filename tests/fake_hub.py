@@ -42,6 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
         if model in hub.gated:
             return self._reply(403, headers={"X-Error-Code": "GatedRepo"})
         name = rest.rpartition("/")[2]
+        if name not in files:
+            return self._reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         if self.command == "GET":
             hub.fetched.append(name)
             if name.endswith(".safetensors"):

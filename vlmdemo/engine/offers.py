@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve
+from vlmdemo.engine.checkpoints.licence import Licence, read_card_licence
 from vlmdemo.engine.checkpoints.timeouts import skip_unresponsive_hub
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.families.catalog import FAMILIES, RELEASES, choose_model_for_device
@@ -26,8 +27,8 @@ class ModelInfo:
     fits: bool  # Whether the weights fit in memory, with room left to work.
     fits_4bit: bool
     downloaded: bool
-    licence: str | None  # None for a model that is not in the catalog.
-    commercial: bool | None  # Whether the licence allows commercial use.
+    licence: str | None  # From the catalog or the model's card. None if neither states it.
+    commercial: bool | None  # Whether the licence allows commercial use. None if that is not known.
     video: bool  # Whether it can be sent a clip as a video, and not only as separate frames.
     default: bool  # Whether it is the model that is used when none is named.
     remote: bool  # Whether it runs on a server, and so takes no disk or memory here.
@@ -38,13 +39,13 @@ class ModelInfo:
         """The licence, as a table of models shows it."""
         if self.licence is None:
             return "see its card"
-        return self.licence if self.commercial else f"{self.licence}, non-commercial"
+        return Licence(self.licence, self.commercial).terms
 
 
 def describe_model(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> ModelInfo:
     """Return the model's facts, or raise a UserError if it is stored in a format that cannot run here."""
     checkpoint.check_runnable()
-    release = checkpoint.release
+    licence = _find_licence(checkpoint)
     return ModelInfo(
         model=checkpoint.id,
         family=checkpoint.family.name,
@@ -54,8 +55,8 @@ def describe_model(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> Mo
         fits=pool.can_fit(checkpoint, four_bit=False),
         fits_4bit=pool.can_fit(checkpoint, four_bit=True),
         downloaded=_is_on_this_machine(checkpoint, pool),
-        licence=release.licence if release else None,
-        commercial=release.commercial if release else None,
+        licence=licence.name if licence else None,
+        commercial=licence.commercial if licence else None,
         video=checkpoint.geometry.can_receive_video,
         default=checkpoint.id == choose_default_model(pool, settings),
         remote=checkpoint.server is not None,
@@ -87,6 +88,13 @@ def choose_default_model(pool: Pool, settings: Settings) -> str:
     if settings.listed:
         return settings.listed[0]
     return choose_model_for_device(pool.device.kind, pool.device.largest_card_bytes())
+
+
+def _find_licence(checkpoint: Checkpoint) -> Licence | None:
+    if checkpoint.release:
+        return Licence.from_release(checkpoint.release)
+    entry = checkpoint.entry  # A served model's `repo` may be one that it is only like.
+    return read_card_licence(hub.Repo(entry.id, entry.revision) if entry else checkpoint.repo)
 
 
 def _is_on_this_machine(checkpoint: Checkpoint, pool: Pool) -> bool:

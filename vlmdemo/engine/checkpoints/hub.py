@@ -24,6 +24,7 @@ from vlmdemo.families.files import SETTINGS_FILES, TEMPLATE_FILES
 _WEIGHTS_SUFFIX = ".safetensors"
 # Only data files at a repository's top level are downloaded: no code, no pickles and no ONNX copies.
 MODEL_FILE_SUFFIXES = (".json", ".jinja", ".txt", _WEIGHTS_SUFFIX)
+CARD_FILE = "README.md"  # It is in no listing, since a model is complete without it.
 
 LOOKUP_TIMEOUT_S = 5.0  # For each request about a model's settings or size, while the page waits.
 LISTING_TIMEOUT_S = 25.0  # For the list of files to download, while the user sees progress and can stop.
@@ -76,7 +77,7 @@ def is_complete(repo: Repo, snapshot: Path, weights: bool = True) -> bool:
 
 
 def fetch_settings(repo: Repo) -> Path:
-    """Download a model's settings files and chat template, and return the snapshot that holds them."""
+    """Download a model's settings files, chat template and card, and return the snapshot that holds them."""
     from huggingface_hub.utils.tqdm import silent_tqdm
 
     listing = _fetch_listing(repo, LOOKUP_TIMEOUT_S)
@@ -91,6 +92,7 @@ def fetch_settings(repo: Repo) -> Path:
         config_file = call_with_timeout(partial(download, "config.json"), LOOKUP_TIMEOUT_S)
     snapshot = Path(config_file).parent
     _snapshots_with_settings.add(snapshot)
+    _fetch_card(repo, snapshot)
     return snapshot
 
 
@@ -153,9 +155,10 @@ def download_files(repo: Repo, file_names: Sequence[str], report_done_bytes: Cal
                 report_done_bytes(self.done_bytes)
 
     with _explain_errors(repo):
-        huggingface_hub.snapshot_download(
+        snapshot = huggingface_hub.snapshot_download(
             repo.id, revision=repo.revision, allow_patterns=list(file_names), tqdm_class=ReportingBar
         )
+    _fetch_card(repo, Path(snapshot))
 
 
 def count_partial_bytes(repo: Repo) -> int:
@@ -178,6 +181,16 @@ def remove_partial_files(repo: Repo) -> None:
         lock_file = Path(constants.HF_HUB_CACHE) / ".locks" / repo_folder.name / f"{etag}.lock"
         with suppress(OSError), FileLock(lock_file, timeout=0):
             path.unlink()
+
+
+def _fetch_card(repo: Repo, snapshot: Path) -> None:
+    """Add the model's card to a snapshot, for its licence. It is no error if there is none to be had."""
+    from huggingface_hub.utils.tqdm import silent_tqdm
+
+    # Asking by the commit keeps the cache's branch on this snapshot, even if the hub's has moved on.
+    download = partial(huggingface_hub.hf_hub_download, repo.id, revision=snapshot.name, tqdm_class=silent_tqdm)
+    with suppress(UserError), _explain_errors(repo):
+        call_with_timeout(partial(download, CARD_FILE), LOOKUP_TIMEOUT_S)
 
 
 def _find_partial_files(repo: Repo) -> Iterator[Path]:

@@ -71,7 +71,7 @@ def resolve(model_id: str) -> Checkpoint:
 def resolve_if_known(model_id: str) -> Checkpoint | None:
     """Resolve a model that has an entry, or is in the catalog or on disk. Return None otherwise, or if that fails."""
     with suppress(UserError):
-        is_known = find_entry(model_id) or find_release(model_id) or _is_folder(model_id)
+        is_known = find_entry(model_id) or find_release(model_id) or is_folder(model_id)
         if is_known or hub.find_snapshot_with_settings(hub.Repo(model_id)):
             return resolve(model_id)
     return None
@@ -86,7 +86,7 @@ def needs_hub(model_id: str) -> bool:
     repo = hub.Repo(entry.id, entry.revision) if entry else hub.Repo(name)
     if entry and entry.server and entry.like:
         repo = hub.Repo(entry.like)
-    if _is_folder(repo.id) or find_release(repo.id) or not _HUB_ID.fullmatch(repo.id):
+    if is_folder(repo.id) or find_release(repo.id) or not _HUB_ID.fullmatch(repo.id):
         return False
     try:
         return hub.find_snapshot_with_settings(repo) is None
@@ -145,7 +145,7 @@ def _find_estimated_geometry(entry: ModelEntry) -> EstimatedGeometry | None:
     """Return the geometry of a hosted model whose maker publishes a rule for its image tokens."""
     name = entry.like or entry.id
     rule = find_token_rule(name)
-    if entry.server is None or rule is None or _is_folder(name):
+    if entry.server is None or rule is None or is_folder(name):
         return None
     return EstimatedGeometry(rule=rule, price_in=entry.server.price_in)
 
@@ -155,7 +155,7 @@ def _resolve_folder_or_hub_id(model_id: str, revision: str | None) -> Checkpoint
         raise UserError("No model was named. Give a hub id such as owner/name, or a local folder.")
     if _is_forbidden_network_path(model_id):
         raise UserError(f"{model_id} is a network path. For the page, name it with --model or in the settings.")
-    if _is_folder(model_id):
+    if is_folder(model_id):
         return _read_checkpoint(model_id, Path(model_id).expanduser().resolve(), is_local=True)
     if not _HUB_ID.fullmatch(model_id):
         hints = "".join(f" Did you mean {name}?" for name in _suggest_names(model_id))
@@ -183,7 +183,7 @@ def _find_adapter_folder(entry: ModelEntry) -> Path | None:
     adapter = entry.adapter
     if adapter is None:
         return None
-    if _is_folder(adapter):
+    if is_folder(adapter):
         for name in ADAPTER_FILES:
             if not (Path(adapter) / name).exists():
                 raise UserError(f"The adapter {adapter} has no {name}. Save it with peft's save_pretrained.")
@@ -274,7 +274,8 @@ def _is_forbidden_network_path(text: str) -> bool:
     return is_network_path(text) and text not in _allowed_network_folders
 
 
-def _is_folder(text: str) -> bool:
+def is_folder(text: str) -> bool:
+    """Return whether the text names a folder that may be looked into."""
     if _is_forbidden_network_path(text):
         return False
     try:

@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import hub, short_name
+from vlmdemo.engine.checkpoints.licence import Licence, read_card_licence
+from vlmdemo.engine.checkpoints.registry import find_entry
 from vlmdemo.families.catalog import find_release
 from vlmdemo.views.viewer_html import join_files, read_viewer_script, read_viewer_style
 
@@ -38,7 +41,7 @@ class Foreword(NamedTuple):
 
 
 class ModelTerms(NamedTuple):
-    """A model's licence, as far as the catalog knows it."""
+    """A model's licence, as far as the catalog or its card tells it."""
 
     name: str  # As a reader may see it.
     licence: str
@@ -47,15 +50,24 @@ class ModelTerms(NamedTuple):
 
 def find_terms(name: str, model: str, source: str | None = None) -> ModelTerms:
     """Return the terms of a model that is shown as `name`. `source` is what its entry stands for, if it has one."""
-    weights = (source or model).partition(", served as ")[0].partition(" at ")[0]
-    base, _, adapter = weights.partition(" + ")
-    release = find_release(base)
-    if release is None:
+    base, _, adapter = source.partition(", served as ")[0].partition(" + ") if source else (model, "", "")
+    licence = _find_licence(base, model)
+    if licence is None:
         return ModelTerms(name, "licence unknown")
-    licence = release.licence if release.commercial else f"{release.licence}, non-commercial"
-    if adapter:
-        licence += "; its adapter's licence is unknown"
-    return ModelTerms(name, licence, is_non_commercial=not release.commercial)
+    terms = f"{licence.terms}; its adapter's licence is unknown" if adapter else licence.terms
+    return ModelTerms(name, terms, is_non_commercial=licence.commercial is False)
+
+
+def _find_licence(weights: str, model: str) -> Licence | None:
+    """Return the licence of the weights that a model's name stood for when it answered."""
+    if release := find_release(weights.partition(" at ")[0]):
+        return Licence.from_release(release)
+    # Only the entry has the revision and a folder's whole path, but its name may since have gone to other weights.
+    entry = find_entry(model)
+    if entry and weights in (entry.id, short_name(entry.id)):
+        return read_card_licence(hub.Repo(entry.id, entry.revision))
+    is_bare_folder_name = weights != model and "/" not in weights
+    return None if is_bare_folder_name else read_card_licence(hub.Repo(weights))
 
 
 def format_date(day: date) -> str:

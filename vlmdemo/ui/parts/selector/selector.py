@@ -132,7 +132,8 @@ def _render_table(offers: list[ModelInfo], chosen_model: str, is_owner: bool) ->
 def _render_row(offer: ModelInfo, is_chosen: bool, is_owner: bool) -> str:
     model = escape(offer.model)
     button = f'<button type="button" title="{model}">{escape(short_name(offer.model))}</button>'
-    licence = _render_warning(offer.terms) if offer.commercial is False else offer.terms
+    terms = escape(offer.terms)
+    licence = _render_warning(terms) if offer.commercial is False else terms
     facts = {"Good for": describe_strengths(offer.model), "Licence": licence}
     if is_owner:
         facts |= zip(_MACHINE_HEADINGS, _list_machine_facts(offer), strict=True)
