@@ -140,7 +140,7 @@ def test_a_batch_with_its_report(visit, url, script, browser, tmp_path):
     expect(rows.last).to_contain_text("was not uploaded")
     for at in (0, 2):
         rows.nth(at).get_by_role("button", name="Tiles, marks and command").click()
-        expect(rows.nth(at).locator("vlm-viewer[aria-busy=false]")).to_have_count(2)
+        expect(rows.nth(at).locator("vlm-viewer[aria-busy=false]")).to_have_count(1)
     expect(rows.first.locator(".legend").first).to_contain_text("nose")
     page.get_by_label("Sort by").select_option("most wrong")
     expect(rows.first).to_contain_text("Expected: dog")

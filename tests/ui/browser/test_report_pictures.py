@@ -55,3 +55,47 @@ def test_one_clip_turns_to_the_frame_that_a_column_marked(batch, page):
     expect(page.locator("#grid .clock")).to_have_text("At 0.5 s")
     page.get_by_role("button", name="Show at 2.0 s").click()
     expect(page.locator("#grid .clock")).to_have_text("At 2.0 s")
+
+
+def open_first_row(page):
+    page.goto(Path("out/report.html").absolute().as_uri())
+    row = page.locator("#grid tbody tr").first
+    row.get_by_role("button", name="Tiles, marks and command").press("Enter")
+    return row
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_an_opened_row_has_one_picture_for_all_the_marks_or_one_columns(batch, page, width):
+    write_settings(Path("listed.toml"), batch.server.entry(MOLMO, concurrency=1))
+    Path("in/b.png").unlink()
+    batch.say_in_turn('<points coords="1 1 300 400">nose</points>', '<points coords="1 1 600 500">ear</points>')
+    assert batch.run("--task=point", "--prompt=it", columns=COLUMNS) == 0
+    page.set_viewport_size({"width": width, "height": 800})
+    row = open_first_row(page)
+    expect(row.locator("canvas, img")).to_have_count(1)
+    legend = row.locator(".legend [data-layer]")
+    expect(legend).to_have_text(["nose", "ear"])
+
+    row.get_by_label("All marks").press("ArrowRight")
+    expect(row.get_by_label("far, seed 1")).to_be_checked()
+    expect(legend).to_have_text(["nose"])
+    expect(row.locator(".switches [data-layer]").first).to_be_attached()  # Its tiles.
+    row.locator(".mention").last.click()
+    expect(row.get_by_label("far, seed 2")).to_be_checked()
+    expect(legend).to_have_text(["ear"])
+    expect(row.locator("canvas, img")).to_have_count(1)
+
+
+def test_an_opened_page_shows_either_a_columns_tiles_or_the_checks(batch, page):
+    write_pdf("docs/log.pdf", PAGES[:1])
+    batch.say_in_turn(as_doctags(PAGES[0]), as_doctags(PAGES[0][:40]))
+    assert convert(batch, columns=COLUMNS) == 0
+    row = open_first_row(page)
+    pictures = row.locator("canvas, img").filter(visible=True)
+    expect(pictures).to_have_count(1)
+    expect(row.locator("vlm-viewer")).to_be_visible()
+
+    row.get_by_label("Page checks").check()
+    row.locator(".reading-text > div").last.hover()
+    expect(row.locator(".reading-lost").first).to_be_visible()
+    expect(pictures).to_have_count(1)

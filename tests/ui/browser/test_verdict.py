@@ -83,7 +83,7 @@ def test_unsure_answers_come_first_and_take_one_key_each(visit, url, script, tmp
     expect(report.locator(".verdict")).not_to_contain_text("unsure")
     expect(report.locator(".verdict")).to_contain_text("and 2 by hand")
     first_row.get_by_role("button", name="Tiles, marks and command").click()
-    expect(first_row.locator("td").first.locator("vlm-viewer")).to_have_count(2)
+    expect(first_row.locator("vlm-viewer")).to_have_count(2)
 
 
 def test_a_failed_cell_does_not_name_its_model_in_blind_grading(visit, url, script, tmp_path):

@@ -40,10 +40,10 @@
 
   const picturesOf = (row) => [row.picture, ...(row.morePictures ?? [])];
 
-  // Returns the scene, the marks, the notes and the picture of each of a cell's inputs that can be drawn.
+  // Returns the scene, the marks, the notes, the picture and the number of each of a cell's inputs that can be drawn.
   function drawingsOf(row, cell) {
     const pictures = picturesOf(row).slice(cell.firstInput);
-    const drawings = [cell, ...(cell.moreDrawings ?? [])].map(({ scene, marks, notes }, at) => ({ scene, marks, notes, picture: pictures[at] }));
+    const drawings = [cell, ...(cell.moreDrawings ?? [])].map(({ scene, marks, notes }, at) => ({ scene, marks, notes, picture: pictures[at], input: (cell.firstInput ?? 0) + at }));
     return drawings.filter((drawing) => drawing.scene && drawing.picture);
   }
 
@@ -52,7 +52,6 @@
     return { ...tiles, title, name: row.file, input: drawing.picture, view: pictures, small: pictures, layers: [...tiles.layers, ...drawing.marks] };
   }
 
-  const isClip = (drawing) => "frames" in block(drawing.scene);
   const isExpected = (layer) => layer.name === "Expected";
   const hasOwnMarks = (drawing) => drawing.marks.some((layer) => !isExpected(layer) && layer.shapes.length);
   const colourAt = (position) => COLUMN_COLOURS[position % COLUMN_COLOURS.length];
@@ -137,6 +136,72 @@
     Paint.scene(canvas.getContext("2d"), scene, picture.image, { x, y, unit: 2, time, group: 0, isOn: (layer) => layer.on, lit: new Set(), bare: true });
   }
 
+  // Returns the ways to draw an opened row's pictures: with all the columns' marks, or with one column's tiles and marks.
+  // A view has a scene for each of the row's inputs, or none for one that its column did not get.
+  function listViews(row) {
+    const views = row.cells.flatMap((cell, at) => {
+      const drawings = cell ? drawingsOf(row, cell) : [];
+      const scenes = [];
+      for (const drawing of drawings) scenes[drawing.input] = { ...sceneOf(row, drawing, columns[at]), moment: findMarkedTime(drawing.marks) };
+      return drawings.length ? { name: columns[at], column: at, scenes, hasMarks: drawings.some(hasOwnMarks) } : [];
+    });
+    if (row.isPage) return views.length ? [...views, { name: "Page checks", scenes: [] }] : [];
+    if (views.filter((view) => view.hasMarks).length < 2) return views;
+    const scenes = picturesOf(row).map((picture, input) => {
+      const unmarked = views.map((view) => view.scenes[input]).find(Boolean);
+      return combineMarks(row, picture, new Set()) ?? (unmarked && { ...unmarked, title: "", layers: [] });
+    });
+    return [{ name: "All marks", scenes }, ...views];
+  }
+
+  // Fills a panel with one viewer for each of an opened row's pictures, under a choice of the views.
+  function fillViewers(panel, line, row, views) {
+    const choices = add(panel, "div", { className: "views", role: "radiogroup", ariaLabel: "Whose tiles and marks to show", hidden: views.length < 2 });
+    const strip = add(panel, "div", { className: "viewers" });
+    const viewers = picturesOf(row).map(() => document.createElement("vlm-viewer"));
+    let chosen;
+
+    function show(view) {
+      if (view === chosen) return;
+      chosen = view;
+      view.radio.checked = true;
+      line.classList.toggle("has-viewer", view.scenes.length > 0);
+      viewers.forEach((viewer, input) => {
+        const scene = view.scenes[input];
+        viewer.hidden = !scene;
+        if (!scene) return;
+        viewer.toggleAttribute("brief", "frames" in scene);
+        viewer.setAttribute("scene", JSON.stringify(scene));
+      });
+    }
+
+    for (const view of views) {
+      const label = add(choices, "label");
+      view.radio = add(label, "input", { type: "radio", name: `view-${rows.indexOf(row)}`, onchange: () => show(view) });
+      if (view.hasMarks && !("column" in views[0])) add(label, "i").style.background = colourAt(view.column);
+      label.append(view.name);
+    }
+    strip.append(...viewers);
+    show(views[0]);
+
+    // A mention and its marks light each other up while its column is shown, and a click on it shows its column.
+    const marksOf = (mention) => mention.dataset.marks.split(" ").map(Number);
+    const places = () => line.querySelectorAll("td[data-column]");
+    for (const view of views.filter((each) => each.hasMarks)) {
+      for (const [name, isOn] of Object.entries({ pointerover: true, focusin: true, click: true, pointerout: false, focusout: false })) {
+        places()[view.column].addEventListener(name, ({ target }) => {
+          const mention = target.closest(".mention");
+          if (mention && name === "click") show(view);
+          if (!mention || view !== chosen) return;
+          for (const viewer of viewers.filter((each) => !each.hidden)) viewer.light(isOn ? marksOf(mention) : [], name === "click");
+        });
+      }
+    }
+    panel.addEventListener("mark", ({ detail }) => {
+      for (const mention of places()[chosen.column]?.querySelectorAll(".mention") ?? []) mention.classList.toggle("lit", marksOf(mention).includes(detail));
+    });
+  }
+
   function fillFields(table, fields) {
     for (const { name, given, expected, right, unsure } of fields) {
       const line = table.insertRow();
@@ -173,7 +238,6 @@
     });
     if (!row.picture || !columnPages.length) return;
     line.classList.add("has-page");
-    line.style.setProperty("--columns", columns.length);
     const bar = add(head, "div", { className: "page-caption" });
     const caption = add(bar, "span", { className: "hint" });
     add(bar, "button", { type: "button", className: "reading-zoom", textContent: "Enlarge the page", ariaPressed: line.matches(".enlarged") });
@@ -203,7 +267,7 @@
     for (const textContent of differences) add(place, "p", { className: "hint", dir: "auto", textContent });
   }
 
-  function fillCell(place, row, cell, at, open) {
+  function fillCell(place, row, cell, open) {
     if (!cell) return add(place, "p", { className: "hint", textContent: "Not run yet" });
     // An error may name its model.
     if (cell.error) return add(place, "p", { className: "problem", textContent: grading.blind() ? "No answer" : cell.error });
@@ -217,13 +281,7 @@
     if (grading.blind()) return;
     add(reply, "p", { className: "hint", textContent: cell.facts.join(" · ") });
     if (!open) return;
-    for (const [index, drawing] of drawings.entries()) {
-      const viewer = add(reply, "vlm-viewer");
-      viewer.setAttribute("link", `row ${rows.indexOf(row)} input ${index}`);
-      viewer.toggleAttribute("brief", isClip(drawing));
-      viewer.setAttribute("scene", JSON.stringify(sceneOf(row, drawing, columns[at])));
-      add(reply, "p", { className: "hint", textContent: block(drawing.notes).join(" ") });
-    }
+    for (const drawing of drawings) add(reply, "p", { className: "hint", textContent: block(drawing.notes).join(" ") });
     if (cell.command) add(reply, "pre", { className: "verbatim", textContent: cell.command });
     else add(reply, "p", { className: "hint", textContent: NO_COMMAND });
     add(reply, "p", { className: "hint", textContent: block(cell.made) });
@@ -232,8 +290,10 @@
   function fillRow(line, row, open) {
     line.replaceChildren();
     line.classList.toggle("open", open);
+    line.classList.remove("has-viewer");
+    const views = open ? listViews(row) : [];
     const head = add(line, "th", { scope: "row" });
-    const pictures = row.isPage ? [] : picturesOf(row).filter(Boolean);
+    const pictures = row.isPage || views.length ? [] : picturesOf(row).filter(Boolean);
     // A blind grader cannot open a row, and so needs all its pictures here.
     const hiddenColumns = new Set(); // The positions of those whose marks are switched off.
     const thumbnails = pictures.filter((picture, at) => grading.blind() || at < MAX_THUMBNAILS || combineMarks(row, picture, hiddenColumns));
@@ -245,16 +305,18 @@
     if (row.expected) add(head, "p", { className: "hint", textContent: `Expected: ${row.expected}` });
     const button = add(head, "button", { type: "button", textContent: open ? "Close" : "Tiles, marks and command", ariaExpanded: open });
     button.hidden = grading.blind() || !count(row, (cell) => !cell.error);
+    const panel = views.length && (row.isPage ? add(head, "div") : add(line, "td"));
     grading.order(row).forEach((at, position) => {
       const place = add(line, "td");
       place.dataset.column = titles()[position];
-      fillCell(place, row, row.cells[at], at, open);
-      const drawings = row.cells[at] && !row.isPage ? drawingsOf(row, row.cells[at]) : [];
+      fillCell(place, row, row.cells[at], open);
+      const drawings = row.cells[at] && !row.isPage && !open ? drawingsOf(row, row.cells[at]) : [];
       if (drawings.some(hasOwnMarks)) addMarksSwitch(place, drawings, position, hiddenColumns, redraws);
     });
     if (row.isPage) sharePage(line, head, row);
+    if (panel) fillViewers(Object.assign(panel, { className: "panel" }), line, row, views);
     line.onclick = ({ target }) => {
-      if (target.closest(".reading-page")) return;
+      if (target.closest(".reading-page, .panel")) return;
       if (grading.blind()) target.matches("th img") && target.classList.toggle("large");
       else if (target === button || target.matches(".sketch, th img")) fillRow(line, row, !open).focus({ preventScroll: true });
     };
@@ -287,8 +349,8 @@
     for (const option of form.querySelectorAll('option[value="unsure"]')) option.remove();
   }
   if (rows.some((row) => "disagreement" in row)) form.sort.add(new Option("disagreement with the reference", "reference", true, true), 0);
-  if (arePages) document.querySelector("#grid").className = "pages";
-  else document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
+  document.querySelector("#grid").className = arePages ? "pages" : "columns";
+  document.querySelector("#grid").style.setProperty("--columns", columns.length);
   Object.assign(form, { oninput: ({ target }) => (choose(), grading.changed(target)), onsubmit: () => false });
   more.onclick = extend;
   new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && extend()).observe(more);
