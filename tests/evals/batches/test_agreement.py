@@ -133,21 +133,21 @@ def test_the_verdict_says_whether_a_column_can_replace_the_reference():
     replaces = "small can replace large: its agreement is at least 94%, and it takes 75% less time and 75% less memory"
     assert decide([same] * 99 + [different]).startswith(replaces)
     assert decide([same] * 60 + [different] * 40).startswith("Keep large")
-    assert decide([same] * 34).startswith("No decision yet: add more questions")
+    assert decide([same] * 34).startswith("No decision yet: more questions are needed")
     assert "can replace" in decide([same] * 35)
     assert "may mean the same" in decide([("sofa", "sofa")] * 50 + [("couch", "sofa")] * 50, "What is it?")
 
 
 def test_free_text_gets_no_figure_even_if_some_is_identical():
     text = decide([(CAPTION, CAPTION)] * 50 + [(CAPTION, OTHER_CAPTION)] * 50, DESCRIBE)
-    assert "vote on the answers, or ask a judge" in text
+    assert "takes blind votes or a judge" in text
     assert "%" not in text
 
 
 def test_pages_with_other_numbers_are_no_replacement():
     page = "The harbour office counted the boats in spring and sold permits to most of them. " * 5 + "In all {} came."
     text = decide([(page.format(412), page.format(412))] * 99 + [(page.format(413), page.format(412))], task="markdown")
-    assert "check the numbers that differ" in text
+    assert "some of its numbers differ" in text
     assert "It differs in 1 number." in text
 
 

@@ -121,7 +121,7 @@ def test_settled_votes_are_not_followed_by_a_call_to_vote(run, fake_server, monk
     monkeypatch.setitem(ANSWERS, "beta", "A dog runs across a wide lawn in the sun. It has brown ears.")
     fake_server.write_reply = lambda body: ANSWERS.get(body["model"], "No idea.")
     result = run(reference="alpha")
-    assert "No decision yet: vote on the answers" in result["verdict"]
+    assert "No decision yet: free text takes blind votes" in result["verdict"]
     vote_for("beta", result, FOLDER)
     verdict = run(reference="alpha")["verdict"]
     assert verdict.startswith("By blind votes, use beta.") and "free text" in verdict and "not trusted" in verdict

@@ -53,7 +53,7 @@ def test_the_heading_the_title_and_the_grading_follow_a_grade(batch):
 
     store_changes(FOLDER, {make_answer_id(line): {"right": True} for line in batch.lines()})
     report = download()
-    assert read_text(report, "h1") == read_text(report, "title") == "Add more questions before you rely on this score."
+    assert read_text(report, "h1") == read_text(report, "title") == "There are too few questions to rely on this score."
     assert read_text(report, 'p class="byline"').endswith("· Graded by hand (2 answers)")
 
 

@@ -56,7 +56,7 @@ def test_an_extraction_that_the_model_could_not_do_costs_all_its_fields():
 def test_too_few_questions_give_no_winner(count, winner):
     verdict = build_verdict([column("Bad", [0] * count, 0.1), column("Good", [1] * count)])
     assert verdict.winner == winner
-    assert verdict.advice == ("Use Good." if winner else "No decision yet: add more questions.")
+    assert verdict.advice == ("Use Good." if winner else "No decision yet: more questions are needed.")
 
 
 def test_a_cheaper_column_with_a_wide_bound_is_not_recommended():
@@ -64,13 +64,13 @@ def test_a_cheaper_column_with_a_wide_bound_is_not_recommended():
     assert verdict.winner is None
     assert "point" not in verdict.text
     # 2 wins in 10 become the 6 that are needed.
-    assert verdict.advice.startswith("No decision yet: add about 18 more questions")
+    assert verdict.advice.startswith("No decision yet: about 18 more questions")
 
 
 def test_level_columns_are_told_how_many_questions_would_bound_the_gap():
     verdict = build_verdict([column("Slow", [1] * 10, 4), column("Fast", [1] * 10)])
-    assert verdict.advice.startswith("No decision yet: add about 16 more questions")
-    assert verdict.advice.endswith("which would show that either will do if the scores hold.")
+    assert verdict.advice.startswith("No decision yet: about 16 more questions")
+    assert verdict.advice.endswith("would show that either will do if the scores hold.")
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def test_a_tie_still_rules_out_a_column_that_is_clearly_worse():
 
 def test_a_bound_that_holds_with_any_grades_is_offered_while_the_winner_is_open():
     verdict = build_verdict([column("A", [1] * 100, 3), column("B", [1] * 98 + [UNSURE_RIGHT] * 2)])
-    assert verdict.advice.startswith("No decision yet: grade by hand")
-    assert "If you cannot wait, use B to save time" in verdict.advice
+    assert verdict.advice.startswith("No decision yet: grading by hand is needed")
+    assert "Until then, use B to save time" in verdict.advice
     assert verdict.winner is None
 
 
@@ -145,9 +145,9 @@ def test_there_is_no_winner_if_unsure_answers_could_change_it(first, second, win
     ("outcomes", "advice"),
     [
         ([1] * 18 + [0] * 2, "Expect A to score between 70% and 97%"),
-        ([1], "Add more questions"),
-        ([UNSURE_RIGHT], "Grade the 1 unsure answer"),
-        ([UNABLE], "No decision yet: choose a model that can do this task"),
+        ([1], "There are too few questions"),
+        ([UNSURE_RIGHT], "This score is provisional, with 1 unsure answer"),
+        ([UNABLE], "No decision yet: no model in this batch can do the task"),
     ],
 )
 def test_a_lone_column_gets_advice_with_no_empty_range(outcomes, advice):
@@ -165,7 +165,7 @@ def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits(exp
     failing = column("A", [1] * 9 + [FAILED], expected=expected)
     assert failing.score.mean == 1
     verdict = build_verdict([failing, column("B", [0] * 10, expected=expected)])
-    assert verdict.advice.startswith("No decision yet: fix what failed")
+    assert verdict.advice.startswith("No decision yet: the batch needs another run, once what failed is fixed")
     assert verdict.evidence.startswith("1 cell failed")
     assert verdict.winner is None
 

@@ -82,7 +82,7 @@ def build_agreement_verdict(
     reference = next(standing for standing in standings if standing.spec == report.reference)
     others = [standing for standing in standings if standing is not reference]
     if not others:
-        return Verdict(f"No decision yet: add a column to hold against {reference.title}.")
+        return Verdict(f"No decision yet: there is no other column to hold against {reference.title}.")
     measured = [standing for standing in others if standing.spec in report.columns]
     evidence = [_describe_agreement(standing, report.columns[standing.spec], reference) for standing in measured]
     if free_text := [standing.title for standing in others if standing.spec in report.free_text_columns]:
@@ -94,13 +94,13 @@ def build_agreement_verdict(
         evidence.append(f"Not counted: {plural(reference.failed, 'question')} on which the reference failed.")
 
     if len({standing.cell_count for standing in standings}) > 1:
-        advice = "No decision yet: run the batch again to finish it."
+        advice = "No decision yet: the batch needs another run to finish."
     elif measured:
         advice = _advise(measured, report, reference)
     elif free_text:
-        advice = "" if has_decision else "No decision yet: vote on the answers, or ask a judge."
+        advice = "" if has_decision else "No decision yet: free text takes blind votes or a judge."
     else:
-        advice = "No decision yet: fix what failed, and run the batch again."
+        advice = "No decision yet: the batch needs another run, once what failed is fixed."
     verdict = Verdict(advice, "\n".join(evidence), _CAVEAT if measured else "")
     return verdict.narrow_to("on replacing the reference") if has_decision else verdict
 
@@ -118,7 +118,7 @@ def _advise(measured: Sequence[Standing], report: AgreementReport, reference: St
         return f"{chosen.title} can replace {reference.title}: its agreement is at least {least}, {gain}."
     if close_enough:
         chosen = min(close_enough, key=_get_price)
-        return f"No decision yet: {chosen.title} has nearly the reference's words, but check the numbers that differ."
+        return f"No decision yet: {chosen.title} has nearly the reference's words, but some of its numbers differ."
 
     still_open = [each for each in measured if report.columns[each.spec].hopeful.high >= MIN_AGREEMENT]
     if not still_open:
@@ -126,10 +126,10 @@ def _advise(measured: Sequence[Standing], report: AgreementReport, reference: St
     closest = max(still_open, key=lambda standing: report.columns[standing.spec].best_guess.mean)
     agreement = report.columns[closest.spec]
     if len(agreement.comparisons) < _MIN_QUESTIONS:
-        return f"No decision yet: add more questions. To show an agreement of {bar} takes at least {_MIN_QUESTIONS}."
+        return f"No decision yet: more questions are needed. An agreement of {bar} takes at least {_MIN_QUESTIONS}."
     if agreement.hopeful.low >= MIN_AGREEMENT or agreement.cautious.high < MIN_AGREEMENT:
-        return f"No decision yet: read the answers of {closest.title} that may mean the same in other words."
-    return f"No decision yet: add more questions, since the agreement of {closest.title} may be above or below {bar}."
+        return f"No decision yet: a person must read the answers of {closest.title} that may mean the same."
+    return f"No decision yet: more questions are needed, as {closest.title} may agree more or less than {bar}."
 
 
 def _describe_agreement(standing: Standing, agreement: ColumnAgreement, reference: Standing) -> str:

@@ -106,7 +106,7 @@ def _build_judges_verdict(judge: JudgeReport, standings: Sequence[Standing], has
     elif has_decision:
         advice = ""  # No other judge is needed.
     else:
-        advice = "No decision yet: vote by hand, or try another judge."
+        advice = "No decision yet: that takes blind votes, or another judge."
     return Verdict(advice, describe_judging(judge), winner=judge.winner)
 
 

@@ -195,8 +195,8 @@ def _describe_race(ranked: Sequence[_Converter], winner: _Converter | None) -> s
     if winner:
         return f"The winner is {winner.title}: the lead of its text is more than chance."
     if len(leader.scores) < significance.MIN_QUESTIONS:
-        goal = "for a winner" if rivals else "before you rely on this"
-        return f"Add more pages {goal}: it takes at least {significance.MIN_QUESTIONS}."
+        goal = "for a winner" if rivals else "to rely on this"
+        return f"There are too few pages {goal}: it takes at least {significance.MIN_QUESTIONS}."
     if not rivals:
         return ""
     if _is_beaten_on_numbers(leader, rivals):

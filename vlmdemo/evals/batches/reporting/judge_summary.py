@@ -47,7 +47,9 @@ def list_judge_warnings(report: JudgeReport) -> list[str]:
         failure = f" The last failure was: {report.docket.error}" if report.docket.error else ""
         warnings.append(f"Not judged, and so not counted: {missing}. The next run asks again.{failure}")
     if report.winner and (checks.longer.fraction or 0) >= _NOTABLE_LONGER_SHARE:
-        warnings.append("The judge mostly chose the longer answer, though not for mere padding. Vote to check it.")
+        warnings.append(
+            "The judge mostly chose the longer answer, though not for mere padding. Blind votes can test it."
+        )
     return warnings
 
 

@@ -224,7 +224,7 @@ def _describe_size_and_progress(lines: Sequence[Line], column_count: int, planne
     """Return the line on the batch's size, without its last full stop."""
     state = f"{plural(count_inputs(lines), 'input')}, {plural(column_count, 'column')}, {plural(len(lines), 'cell')}"
     if len(lines) < planned_cell_count:
-        state += f" of {planned_cell_count:,}. The batch is not finished: run it again to go on"
+        state += f" of {planned_cell_count:,}. The batch is not finished: another run would go on from here"
     loop_count = sum(is_loop(line) for line in lines)
     if loop_count:
         state += f". {plural(loop_count, 'answer')} ended in a loop, which sampling usually avoids"

@@ -4,6 +4,9 @@ The *leader* is the column with the highest score. It is the *winner* only if it
 than chance, however the unsure answers are graded. Any other column is recommended only with a bound on how much worse
 it can be, and a bound that is too wide to act on is not stated. Pages that were converted to Markdown are judged in
 `document_verdict`.
+
+A verdict travels in the report to people who cannot grade or run anything. So it says what a decision still needs, and
+gives no orders but which column to use.
 """
 
 import math
@@ -90,7 +93,7 @@ def build_verdict(standings: Sequence[Standing]) -> Verdict:
         if standing.inability
     ]
     if exclusions and len(exclusions) == len(standings):
-        return Verdict("No decision yet: choose a model that can do this task.", _join(*exclusions))
+        return Verdict("No decision yet: no model in this batch can do the task.", _join(*exclusions))
     if on_documents:
         verdict = Verdict(*on_documents)
     else:
@@ -105,17 +108,17 @@ def _find_obstacle(standings: Sequence[Standing]) -> Verdict | None:
     errors = [error for standing in standings for error in standing.unscored_errors]
     if errors:
         return Verdict(
-            "No decision yet: fix what failed, and run the batch again.",
+            "No decision yet: the batch needs another run, once what failed is fixed.",
             f"{plural(len(errors), 'cell')} failed through no fault of the model's. The first error: {errors[0]}",
         )
     if len({standing.cell_count for standing in standings}) > 1:
         return Verdict(
-            "No decision yet: run the batch again to finish it.",
+            "No decision yet: the batch needs another run to finish.",
             "The columns have not all answered the same questions.",
         )
     if any(standing.counts_best_pages for standing in standings):
         return Verdict(
-            "No decision yet: run the batch again, which asks about the whole document.",
+            "No decision yet: the batch needs another run, which asks about the whole document.",
             "These results put a question to each page of a document, and count the best page.",
         )
     return None
@@ -126,7 +129,7 @@ def _judge(standings: Sequence[Standing]) -> Verdict:
     if not any(standing.scores_by_question for standing in standings):
         if any(standing.is_conversion and standing.seconds is not None for standing in standings):
             return Verdict(
-                "No decision yet: put the true text beside each document as a .md or .txt file, or grade by hand.",
+                "No decision yet: that takes grades by hand, or each document's true text in a .md or .txt beside it.",
                 "No page had a reference, so there are no scores. A scan or a picture has no text of its own.",
             )
         timed = [standing for standing in standings if standing.seconds]
@@ -134,7 +137,7 @@ def _judge(standings: Sequence[Standing]) -> Verdict:
             return Verdict()
         fastest = min(timed, key=lambda standing: standing.seconds or 0)
         return Verdict(
-            "No decision yet: vote, ask a judge, set a reference column, or give the right answers in a table.",
+            "No decision yet: that takes blind votes, a judge, a reference column, or a table of right answers.",
             f"Nothing was expected or graded, so there are no scores. The fastest was {fastest.title}.",
         )
 
@@ -144,13 +147,15 @@ def _judge(standings: Sequence[Standing]) -> Verdict:
         if all(question in standing.scores_by_question for standing in standings)
     ]
     if not questions:
-        return Verdict("No decision yet: grade the same questions in every column.")
+        return Verdict("No decision yet: no question has been graded in every column.")
     by_money = all(standing.cost_per_thousand for standing in standings)
     contenders = [_Contender.from_standing(standing, questions, by_money) for standing in standings]
     contenders.sort(key=lambda contender: (-contender.share, contender.price))
 
     if contenders[0].share == 0 and not _count_unsure(contenders):
-        verdict = Verdict("No decision yet: check the expected answers, or raise the budget.", "No answer was right.")
+        verdict = Verdict(
+            "No decision yet: no answer was right.", "The expected answers may be wrong, or the budget too small."
+        )
     elif len(contenders) == 1:
         verdict = _judge_alone(contenders[0])
     else:
@@ -170,13 +175,13 @@ def _judge_alone(contender: _Contender) -> Verdict:
         if most - least < 1:
             evidence += f" Grading will put its score between {least:.0%} and {most:.0%}."
         return Verdict(
-            f"Grade the {plural(unsure_count, 'unsure answer')} by hand before you rely on this score.",
+            f"This score is provisional, with {plural(unsure_count, 'unsure answer')} still to be graded by hand.",
             evidence,
             "An unsure answer counts as the rule's best guess.",
         )
     score = contender.standing.score
     if score is None or len(contender.scores) < significance.MIN_QUESTIONS:
-        return Verdict("Add more questions before you rely on this score.", evidence)
+        return Verdict("There are too few questions to rely on this score.", evidence)
     return Verdict(
         f"Expect {contender.title} to score between {score.low:.0%} and {score.high:.0%} on questions like these.",
         f"{evidence} The range holds with 95% confidence.",
@@ -194,8 +199,8 @@ def _compare(ranked: Sequence[_Contender], by_money: bool) -> Verdict:
 
     choice = None
     if len(leader.scores) < significance.MIN_QUESTIONS:
-        advice = "No decision yet: add more questions."
-        advice += f" Grade by hand too, since {unsure_answers} could change the winner." if is_open else ""
+        advice = "No decision yet: more questions are needed."
+        advice += f" So is grading by hand, since {unsure_answers} could change the winner." if is_open else ""
         reason = f"A winner needs at least {significance.MIN_QUESTIONS} questions, and far more in a close race."
     elif is_winner:
         choice = _choose_cheaper(ranked, by_money, winner=leader)
@@ -204,8 +209,8 @@ def _compare(ranked: Sequence[_Contender], by_money: bool) -> Verdict:
     else:
         choice = _choose_cheaper(ranked, by_money, winner=None) or _choose_either(ranked)
         if is_open:
-            advice = f"No decision yet: grade by hand, since {unsure_answers} could change the winner."
-            advice += f" If you cannot wait, use {choice.advice}" if choice else ""
+            advice = f"No decision yet: grading by hand is needed, since {unsure_answers} could change the winner."
+            advice += f" Until then, use {choice.advice}" if choice else ""
             reason = "The report lists unsure answers first."
         else:
             advice = f"Use {choice.advice}" if choice else f"No decision yet: {_suggest_next_step(ranked)}."
@@ -287,10 +292,10 @@ def _suggest_next_step(ranked: Sequence[_Contender]) -> str:
     if len(known_counts) == len(counts):
         if max(known_counts):
             outcome = "show that either will do" if rivals[0].share == leader.share else "settle it"
-            return f"add about {plural(max(known_counts), 'more question')}, which would {outcome} if the scores hold"
+            return f"about {plural(max(known_counts), 'more question')} would {outcome} if the scores hold"
         if unsure_count := _count_unsure(ranked):  # By the rule's best guesses, it is settled already.
-            return f"grade the {plural(unsure_count, 'unsure answer')} by hand"
-    return "add more questions"
+            return f"the {plural(unsure_count, 'unsure answer')} must first be graded by hand"
+    return "more questions are needed"
 
 
 def _explain_close_call(leader: _Contender, rivals: Sequence[_Contender]) -> str:

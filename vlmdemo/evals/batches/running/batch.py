@@ -209,8 +209,8 @@ class Batch:
         if kept_budgets:
             self._warnings.append(
                 f"This batch was begun when Auto meant a smaller budget, and keeps it: {'; '.join(kept_budgets)}. "
-                "For reading and for fields, Auto is now the model's default. To ask again with that, choose it as "
-                "the budget (--budget released), or start a new batch."
+                "For reading and for fields, Auto is now the model's default. A new batch would use that, and so "
+                "would a run with it as the budget (--budget released)."
             )
 
     def _resume_cells(self, cells: list[Cell], stored: StoredAnswers, settings: Settings) -> None:
@@ -282,7 +282,7 @@ class Batch:
             if served and served.identity != identity_at_start:
                 self._warnings.append(
                     f"The server of {column.title} went from {identity_at_start} to {served.identity} during the run, "
-                    "so its answers may come from either. Run the batch again."
+                    "so its answers may come from either. The batch needs another run."
                 )
 
     def _write_outputs(self, folder: ResultsFolder, outputs: OutputFiles) -> None:
@@ -332,7 +332,7 @@ class Batch:
             if unread_count := sum(has_unread_marks(line) for line in own_lines):
                 unread_answers.append(f"{plural(unread_count, 'answer')} of {column.title}")
 
-        remedy = f"run again with {self.spec.controls.box_format}, which asks nothing again."
+        remedy = f"a run with {self.spec.controls.box_format} corrects that, and asks nothing again."
         assumptions = []
         for box_format, titles in titles_by_format.items():
             subject = "every column" if len(titles) == len(self.columns) > 1 else " and of ".join(titles)
@@ -360,7 +360,7 @@ class Batch:
         outdated_count = sum(self._grades.is_outdated(line) for line in lines)
         if outdated_count:
             self._warnings.append(
-                f"To grade again: {plural(outdated_count, 'answer')} changed after being graded by hand. "
+                f"Still to be graded again: {plural(outdated_count, 'answer')} changed after being graded by hand. "
                 f"The earlier grades stay in {GRADES_JSONL}."
             )
 
