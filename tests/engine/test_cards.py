@@ -5,11 +5,13 @@ import socket
 
 import pytest
 
+from tests.scripted_engine import ISAAC, MOLMO
 from vlmdemo.core.settings import ModelEntry, Server, Settings
 from vlmdemo.engine.checkpoints import registry, resolve
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.offers import describe_model
 from vlmdemo.evals.batches.reporting.document import find_terms, render_models
+from vlmdemo.families.catalog import find_release
 from vlmdemo.ui.parts.selector.selector import _render_row
 
 MODEL = "someone/tuned"
@@ -75,6 +77,14 @@ def test_an_entry_has_the_card_of_its_own_weights_alone(folder, monkeypatch):
     assert read_licence("ours", source=f"{folder.name} + lora") == f"{MIT}; its adapter's licence is unknown"
     assert read_licence("ours", source="an/earlier-one") == UNKNOWN
     assert read_licence("far", source="private") == UNKNOWN
+
+
+@pytest.mark.parametrize(("model", "licence"), [("private", None), (MOLMO, find_release(MOLMO).licence)])
+def test_a_served_model_is_not_offered_under_the_licence_of_one_that_it_is_like(engine, monkeypatch, model, licence):
+    server = Server("http://127.0.0.1/v1", model, api="openai")
+    alike = ModelEntry(name="far", id=model, like=ISAAC, server=server)
+    monkeypatch.setattr(registry, "_settings_entries", {"far": alike})
+    assert describe_model(resolve("far"), engine.pool, Settings()).licence == licence
 
 
 def test_a_card_comes_with_a_hub_models_files_and_is_then_read_offline(folder, fake_hub, monkeypatch):

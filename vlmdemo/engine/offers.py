@@ -10,7 +10,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve
 from vlmdemo.engine.checkpoints.licence import Licence, read_card_licence
 from vlmdemo.engine.checkpoints.timeouts import skip_unresponsive_hub
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.families.catalog import FAMILIES, RELEASES, choose_model_for_device
+from vlmdemo.families.catalog import FAMILIES, RELEASES, choose_model_for_device, find_release
 from vlmdemo.families.files import list_weight_files
 from vlmdemo.families.other import OTHER
 
@@ -91,9 +91,10 @@ def choose_default_model(pool: Pool, settings: Settings) -> str:
 
 
 def _find_licence(checkpoint: Checkpoint) -> Licence | None:
-    if checkpoint.release:
-        return Licence.from_release(checkpoint.release)
-    entry = checkpoint.entry  # A served model's `repo` may be one that it is only like.
+    entry = checkpoint.entry  # A served model's `release` and `repo` may be those of a model that it is only like.
+    release = find_release(entry.id) if entry and entry.like else checkpoint.release
+    if release:
+        return Licence.from_release(release)
     return read_card_licence(hub.Repo(entry.id, entry.revision) if entry else checkpoint.repo)
 
 
