@@ -108,9 +108,10 @@ def test_a_vote_brings_the_leaderboard_and_keeps_the_name_of_its_winner(tab):
     item = answered(QWEN, MOLMO, secret=True)
     assert "data-has-votes" not in pick(tab, item, "blind", True)
     assert "data-has-votes" in pick(tab, item, "vote", "1")
-    revealed = [cell["head"] for cell in list_cells(item)] + [ComparisonTranscript(item).build_update()["vote"]]
+    revealed = [cell["head"] for cell in list_cells(item)]
     assert not re.search("Molmo|Qwen", re.sub("<.*?>", "", "".join(revealed)))  # The cards name them.
     pick(tab, item, "model 1", ISAAC)
     assert item.conversation.columns[1].model == ISAAC
-    assert "<b>Molmo2-4B</b>" in list_cells(item)[1]["head"]
-    assert "Isaac" not in list_cells(item)[1]["head"]
+    for shown in (list_cells(item)[1]["head"], ComparisonTranscript(item).build_update()["vote"]):
+        assert "Molmo2-4B" in shown
+        assert "Isaac" not in shown

@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.chat.column import Column
+from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
@@ -222,7 +222,8 @@ class CompareTab(ConversationTab):
             raise UserError("There is nothing to vote on: every column must have answered.")
         if winner is not None:
             self._votes.add(conversation, "better", winner)
-            return f"{LETTERS[winner]} is better"
+            # The name is written down now, since the column may be changed after the vote.
+            return f"{LETTERS[winner]} is better. It was {make_titles(conversation.columns)[winner]}"
         if choice == "tie":
             self._votes.add(conversation, "tie", winner=None)
             return "a tie"
