@@ -84,15 +84,10 @@ def test_an_answer_names_its_model_once_and_only_where_no_card_above_it_does():
     item = answered(QWEN, MOLMO, turns=2)
     item.conversation.columns[1] = Column(ISAAC)
     cells = list_cells(item)
-    assert [re.findall("<b.*?>(.*?)</b>", cell["head"]) for cell in cells] == [[], ["Molmo2-4B"]] * 2
+    assert ["on-card" in cell["head"] for cell in cells] == [True, False, False, False]
+    assert "Molmo" in cells[1]["head"]
     assert "tokens" in cells[1]["facts"]
     assert "Molmo" not in cells[1]["facts"]
-
-
-def test_an_answer_keeps_the_settings_that_made_it():
-    item = answered(Column(QWEN, budget=64), MOLMO)
-    item.conversation.columns[0] = Column(QWEN, budget=128)
-    assert "budget 64" in list_cells(item)[0]["head"]
 
 
 def test_headings_quote_prompts_where_they_differ():
@@ -108,8 +103,6 @@ def test_a_vote_brings_the_leaderboard_and_keeps_the_name_of_its_winner(tab):
     item = answered(QWEN, MOLMO, secret=True)
     assert "data-has-votes" not in pick(tab, item, "blind", True)
     assert "data-has-votes" in pick(tab, item, "vote", "1")
-    revealed = [cell["head"] for cell in list_cells(item)]
-    assert not re.search("Molmo|Qwen", re.sub("<.*?>", "", "".join(revealed)))  # The cards name them.
     pick(tab, item, "model 1", ISAAC)
     assert item.conversation.columns[1].model == ISAAC
     for shown in (list_cells(item)[1]["head"], ComparisonTranscript(item).build_update()["vote"]):

@@ -28,8 +28,7 @@ def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, t
     me.page.keyboard.press("Tab")
     expect(me.page.locator("#compare-columns .changes").first).to_have_text("budget 64")
     comparing.ask("Where?", CAT)
-    expect(comparing.cells.locator("header .letter")).to_have_text(["A", "B", "C"])
-    expect(comparing.cells.locator("header b")).to_have_count(0)  # The cards above name the models.
+    expect(comparing.cells.locator("header b")).to_have_text(["qwen3_vl", "molmo2", "SmolVLM-500M-Instruct"])
     expect(comparing.cells.locator("header .hint")).to_have_text(["float32, budget 64", "float32, budget 392", ""])
     expect(me.page.locator("#compare-columns .changes")).to_have_text(["budget 64", "", "4-bit"])
     expect(comparing.cells.last).to_contain_text("not downloaded")
@@ -95,9 +94,7 @@ def test_a_blind_vote(visit, url, script, tmp_path):
     me.page.get_by_role("button", name="B is better").dblclick(delay=80)
     expect(comparing.view).to_contain_text("Your vote is in: B is better.")
     expect(me.warnings).to_have_count(0)
-    me.press("See which is which")
-    expect(card := me.page.get_by_label("Model of column 2")).to_be_in_viewport()
-    winner = f"{Path(card.input_value()).name}, {comparing.cells.last.locator('header .hint').inner_text()}"
+    winner = ", ".join(comparing.cells.last.locator("header :is(b, .hint)").all_inner_texts())
     me.page.get_by_role("button", name="Leaderboard").click()
     best = me.page.locator("#leaderboard tbody tr").first
     expect(best).to_contain_text(f"too few votes{winner}")

@@ -82,24 +82,24 @@ class ComparisonTranscript(Transcript):
         redraw_key = (exchange, id(started), bool(exchange.grounding_result.marks))
         tiles = self.render_cached(("tiles", turn, column), redraw_key, lambda: self._render_tiles(exchange, column))
         parts = heading | super().render_cell(turn, column, busy) | {"tiles": tiles}
-        if started:  # The column's card and the heading have these two facts already.
+        if started:  # The heading has these two facts already.
             for fact in (short_name(started.model), format_precision(started.precision)):
                 parts["facts"] = parts["facts"].removeprefix(f"<li>{escape(fact)}</li>")
         return parts
 
     def _render_heading(self, turn: int, column: int, started: Started | None) -> str:
-        """Return an answer's letter and the settings that made it, with its model if the column has another by now.
-
-        Otherwise the column's card names the model, and the letter leads there.
-        """
+        """Return an answer's letter, model and settings: those that answered, even if the column has changed since."""
         chosen_model = self.conversation.columns[column].model
         model = started.model if started else chosen_model
         settings = _list_answering_settings(started) if started else []
         settings += _list_own_prompts([thread[turn] for thread in self.conversation.threads], column)
-        name = escape(short_name(model))
-        letter = f'<span title="{name}">{render_letter(column)}</span>'
-        earlier_model = "" if model == chosen_model else f"<b>{name}</b>"
-        return f'{letter}{earlier_model}<span class="hint">{escape(", ".join(settings))}</span>'
+        was_just_revealed = bool(self.item.state.round.result)
+        is_on_card = turn == 0 and model == chosen_model and not was_just_revealed
+        css_class = ' class="on-card"' if is_on_card else ""
+        return (
+            f"{render_letter(column)}<b{css_class}>{escape(short_name(model))}</b>"
+            f'<span class="hint">{escape(", ".join(settings))}</span>'
+        )
 
     def _render_tiles(self, exchange: Exchange, column: int) -> str:
         """Return the "What it saw" section, which shows how a column's model tiled the files of one question."""
@@ -187,10 +187,7 @@ def _render_vote_bar(item: Item) -> str:
     result = item.state.round.result
     if not result:
         return ""
-    return (
-        f'<b>{escape(result)}</b><button type="button" class="link" data-to-columns>See which is which</button>'
-        '<button class="plain" data-do="new">Next round</button>'
-    )
+    return f'<b>{escape(result)}</b><button class="plain" data-do="new">Next round</button>'
 
 
 def _render_vote_button(value: str, label: str, css_class: str = "plain") -> str:

@@ -134,7 +134,6 @@ element.addEventListener("change", ({ target }) => {
 element.addEventListener("click", ({ target }) => {
   voted = Boolean(target.closest("[data-pick=vote]"));
   pick(target.closest("button[data-pick]"));
-  if (target.matches("[data-to-columns]")) window.vlmdemo.reveal(document.querySelector("#compare-columns"));
   const button = target.closest("[data-do]");
   if (!button) return;
   const [action, cell] = [button.dataset.do, button.closest(".cell")];
