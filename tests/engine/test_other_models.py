@@ -75,6 +75,7 @@ def test_a_users_text_stays_text_and_what_it_lacks_is_said(engine, tiny_model):
     assert ask(engine, tiny_model("llava"), user("<image>")).started.visual_tokens == 0
     with pytest.raises(UserError, match="not of the four families"):
         ask(engine, tiny_model("llava"), user("What?", CAT), closer=True)
+    assert ask(engine, tiny_model("llava"), user("Hi"), closer=True).tokens  # There is nothing to look closer at.
 
 
 def test_paligemma_gets_its_makers_prompt_and_its_location_tokens_become_a_box(engine, tiny_model, monkeypatch):

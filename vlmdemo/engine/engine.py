@@ -19,7 +19,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.engine.checkpoints.registry import find_entry
 from vlmdemo.engine.checkpoints.revision import CheckpointChanged
-from vlmdemo.engine.closer import CloserStart, look_closer
+from vlmdemo.engine.closer import CloserStart, find_latest_pictures, look_closer
 from vlmdemo.engine.defaults import fill_defaults
 from vlmdemo.engine.downloads import download, look_up_model
 from vlmdemo.engine.job import (
@@ -297,9 +297,11 @@ def _check_has_attention(checkpoint: Checkpoint) -> None:
 def _check_can_look_closer(checkpoint: Checkpoint, request: Request) -> None:
     if request.turns[-1].is_conversion:
         raise UserError("To Markdown converts whole pages, so it cannot look closer. Turn that off, or give a region.")
-    if reason := checkpoint.why_no_attention:
+    reason = checkpoint.why_no_attention
+    if reason and find_latest_pictures(request):
         raise UserError(
-            f"{short_name(checkpoint.id)} {reason}, so it cannot look closer. Give it a region in place of that."
+            f"{short_name(checkpoint.id)} {reason}, so it cannot look closer. "
+            "Turn off Always look closer (--closer), and give it a region in place of that."
         )
 
 
