@@ -83,6 +83,11 @@ def test_an_opened_row_has_one_picture_for_all_the_marks_or_one_columns(batch, p
     row.locator(".mention").last.click()
     expect(row.get_by_label("far, seed 2")).to_be_checked()
     expect(legend).to_have_text(["ear"])
+    expect(row.locator(".mention").last).to_have_css("border-bottom-color", "rgb(86, 180, 233)")
+    assert (
+        row.locator("vlm-viewer").evaluate("viewer => viewer.scene.layers.find((each) => each.marks).colour")
+        == "#56b4e9"
+    )
     expect(row.locator("canvas, img")).to_have_count(1)
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
 
-_MIN_IOU = 0.5  # Two boxes match if their intersection over union is at least this.
-_MAX_POINT_DISTANCE = 0.05  # Two points match within this share of the picture's diagonal.
+MIN_IOU = 0.5  # Two boxes match if their intersection over union is at least this.
+MAX_POINT_DISTANCE = 0.05  # Two points match within this share of the picture's diagonal.
 _MAX_TIME_GAP_S = 0.3
 _NESTED_LIST_START = re.compile(r"\[\s*(?:\[|\])")  # "[[" or "[]"
 
@@ -89,7 +89,7 @@ def _is_match(first: _Bounds, second: _Bounds, size: Size) -> bool:
     if first.input_index != second.input_index or time_gap_s > _MAX_TIME_GAP_S:
         return False
     if first.is_point and second.is_point:
-        return math.dist((first.left, first.top), (second.left, second.top)) / math.hypot(*size) <= _MAX_POINT_DISTANCE
+        return math.dist((first.left, first.top), (second.left, second.top)) / math.hypot(*size) <= MAX_POINT_DISTANCE
 
     overlap_width = min(first.right, second.right) - max(first.left, second.left)
     overlap_height = min(first.bottom, second.bottom) - max(first.top, second.top)
@@ -97,4 +97,4 @@ def _is_match(first: _Bounds, second: _Bounds, size: Size) -> bool:
         return False
     intersection = overlap_width * overlap_height
     union = first.area + second.area - intersection
-    return first.is_point or second.is_point or intersection >= _MIN_IOU * union
+    return first.is_point or second.is_point or intersection >= MIN_IOU * union

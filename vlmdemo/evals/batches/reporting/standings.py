@@ -111,6 +111,7 @@ class Standing(NamedTuple):
     is_conversion: bool  # Whether the task was to convert pages to Markdown.
     page_checks: dict[QuestionKey, PageCheck]  # For each converted page that had a reference.
     has_plain_answers: bool  # Whether any question that was scored asks for something other than fields.
+    expects_places: bool  # Whether any right answer is a list of boxes or points.
     source: str | None  # What the model's name stands for, if it has an entry in the settings.
 
     @property
@@ -172,6 +173,7 @@ def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         has_plain_answers=any(
             not line.get("field_scores") and _count_expected_fields(line) == 1 for line in scored_lines.values()
         ),
+        expects_places=any(parse_places(line["expected"][0]) for line in lines if line["expected"]),
         source=answers[0].get("source") if answers else None,
     )
 

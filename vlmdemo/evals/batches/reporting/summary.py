@@ -19,6 +19,7 @@ from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict
 from vlmdemo.evals.batches.reporting.votes_summary import render_votes_summary
 from vlmdemo.evals.scoring.metrics import METRICS
+from vlmdemo.evals.scoring.places import MAX_POINT_DISTANCE, MIN_IOU
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
 # The attributes of a standing that the score is plotted against, with the title of each one's axis.
@@ -98,6 +99,12 @@ def render_summary(
         footnote = f"The line joins the columns that nothing cheaper beats. {footnote}"
     if plotted:
         footnote = f"Scores come with 95% intervals. {footnote}"
+    if any(standing.expects_places for standing in standings):
+        footnote += (
+            f" Expected places are drawn in green. Two boxes match if their intersection is at least {MIN_IOU:.0%} of"
+            f" their union. A point matches a box that it lies in, or a point within {MAX_POINT_DISTANCE:.0%} of the"
+            " picture's diagonal."
+        )
     offers = list_offers(standings, evidence)
     return (
         "".join(_render_verdict(verdict) for verdict in verdicts)

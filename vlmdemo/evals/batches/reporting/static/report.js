@@ -54,7 +54,9 @@
 
   const isExpected = (layer) => layer.name === "Expected";
   const hasOwnMarks = (drawing) => drawing.marks.some((layer) => !isExpected(layer) && layer.shapes.length);
+  const hasRivalMarks = (row) => !row.isPage && row.cells.filter((cell) => cell && drawingsOf(row, cell).some(hasOwnMarks)).length > 1;
   const colourAt = (position) => COLUMN_COLOURS[position % COLUMN_COLOURS.length];
+  const recolour = (layer, colour) => ({ ...layer, colour, shapes: layer.shapes.map((shape) => ({ ...shape, colour })) });
 
   // Returns the time, in seconds, at which the first of these marks shows on a clip, or undefined if none has a time.
   function findMarkedTime(layers) {
@@ -72,9 +74,7 @@
     if (!first) return null;
     const layers = drawings.flatMap((drawing, position) => {
       if (!drawing || hiddenColumns.has(position)) return [];
-      const colour = colourAt(position);
-      const own = drawing.marks.filter((layer) => !isExpected(layer));
-      return own.map((layer) => ({ ...layer, colour, shapes: layer.shapes.map((shape) => ({ ...shape, colour })) }));
+      return drawing.marks.filter((layer) => !isExpected(layer)).map((layer) => recolour(layer, colourAt(position)));
     });
     const scene = { ...sceneOf(row, first, ""), layers: [...first.marks.filter(isExpected), ...layers] };
     if (scene.frames) scene.frames = Object.keys(scene.view).map(Number); // those of all the columns
@@ -138,15 +138,20 @@
 
   // Returns the ways to draw an opened row's pictures: with all the columns' marks, or with one column's tiles and marks.
   // A view has a scene for each of the row's inputs, or none for one that its column did not get.
+  // Where several columns have marks, a colour stands for a column in every view. Otherwise it stands for a label.
   function listViews(row) {
+    const isCompared = hasRivalMarks(row);
     const views = row.cells.flatMap((cell, at) => {
       const drawings = cell ? drawingsOf(row, cell) : [];
       const scenes = [];
-      for (const drawing of drawings) scenes[drawing.input] = { ...sceneOf(row, drawing, columns[at]), moment: findMarkedTime(drawing.marks) };
+      for (const drawing of drawings) {
+        const marks = drawing.marks.map((layer) => (isCompared && !isExpected(layer) ? recolour(layer, colourAt(at)) : layer));
+        scenes[drawing.input] = { ...sceneOf(row, { ...drawing, marks }, columns[at]), moment: findMarkedTime(marks) };
+      }
       return drawings.length ? { name: columns[at], column: at, scenes, hasMarks: drawings.some(hasOwnMarks) } : [];
     });
     if (row.isPage) return views.length ? [...views, { name: "Page checks", scenes: [] }] : [];
-    if (views.filter((view) => view.hasMarks).length < 2) return views;
+    if (!isCompared) return views;
     const scenes = picturesOf(row).map((picture, input) => {
       const unmarked = views.map((view) => view.scenes[input]).find(Boolean);
       return combineMarks(row, picture, new Set()) ?? (unmarked && { ...unmarked, title: "", layers: [] });
@@ -310,6 +315,7 @@
       const place = add(line, "td");
       place.dataset.column = titles()[position];
       fillCell(place, row, row.cells[at], open);
+      for (const mention of !open || hasRivalMarks(row) ? place.querySelectorAll(".mention") : []) mention.style.setProperty("--paint", colourAt(position));
       const drawings = row.cells[at] && !row.isPage && !open ? drawingsOf(row, row.cells[at]) : [];
       if (drawings.some(hasOwnMarks)) addMarksSwitch(place, drawings, position, hiddenColumns, redraws);
     });
