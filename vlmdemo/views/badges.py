@@ -9,8 +9,6 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageDraw
 
 from vlmdemo.families.layout import Box
@@ -77,13 +75,15 @@ class PrintFinder:
 
     def make_mask(self, size: tuple[int, int], level: int) -> Image.Image:
         """Return a mask for a painted picture of this size, which has `level` on and near print, and 0 elsewhere."""
+        import numpy as np  # It is slow to import, and `vlmdemo inspect` paints only when asked to.
+
         width, height = self._grey.size
         reach = math.ceil(max(width, height) / _MASK_SIDE / 2)
         cell = 2 * reach
         # Each cell is judged with `reach` more pixels on every side, so that the mask leaves a margin around print.
         padding = [(reach, reach + -side % cell) for side in (height, width)]
         levels = np.pad(np.asarray(self._grey), padding, mode="edge")
-        windows = sliding_window_view(levels, (2 * cell, 2 * cell))[::cell, ::cell]
+        windows = np.lib.stride_tricks.sliding_window_view(levels, (2 * cell, 2 * cell))[::cell, ::cell]
         has_print = np.ptp(windows, axis=(2, 3)) > self._print_contrast
         cells = Image.fromarray((has_print * level).astype(np.uint8))
 
