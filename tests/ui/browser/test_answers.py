@@ -1,5 +1,7 @@
 """An answer in the page and in the offline report, and what streaming it sends."""
 
+from statistics import median
+
 import pytest
 from playwright.sync_api import expect
 
@@ -76,4 +78,6 @@ def test_a_streamed_answer_is_sent_once_and_earlier_turns_not_again(visit, url, 
     updates = me.page.evaluate("updates")
     assert len(updates) > 4
     assert sum("Earlier words" in each for each in updates) == 0
-    assert sum("&lt;144&gt;" in each for each in updates) <= 2  # Gradio sends the last update whole
+    # A line may be cut between two updates, so the typical one counts. Gradio sends the last update whole.
+    times_sent = [sum(str(at * at) in each for each in updates) for at in range(100, 200)]
+    assert 1 <= median(times_sent) <= 2

@@ -138,6 +138,22 @@ def test_a_second_tab_follows_an_answer_and_can_stop_it(me, visit, model_server)
         expect(tab.page.locator("#message .submit-button")).to_be_visible()
 
 
+def test_a_pulse_that_overtakes_the_end_of_an_answer_does_not_fetch_the_chat_again(me, model_server):
+    def report_the_end(route):
+        route.fulfill(json=route.fetch().json() | {"outdated": ["chat"]})
+
+    model_server.script = ENDLESS
+    me.send("Go on")
+    expect(me.part("answer")).to_have_text("So far")
+    me.record_updates()
+    me.page.route("**/pulse", report_the_end, times=1)
+    for _ in range(3):  # The first may have been under way already, and the last leaves time for a redraw.
+        with me.page.expect_response("**/pulse"):
+            pass
+    assert not [update for update in me.page.evaluate("updates") if "process_completed" in update and "Go on" in update]
+    me.stop()
+
+
 def test_an_answer_that_ends_with_its_page_does_not_blame_the_user(me, visit, model_server):
     model_server.script = ENDLESS
     me.send("Go on")

@@ -6,6 +6,7 @@ const EVERY_MS = 3000;
 const TYPING_PAUSE_MS = 500;
 const TIMEOUT_MS = 60_000; // storing a large attachment takes a while
 const CATCH_UP_AGAIN_MS = 15_000;
+const STREAM_LAG_MS = 5000; // how long the end of an answer may take to arrive and be drawn
 const UNREACHABLE = "The server cannot be reached. Your message is kept here, and can be sent once it is back.";
 // Gradio finds a component's events by reading its script, so each is spelt out.
 const catchUp = {
@@ -14,7 +15,7 @@ const catchUp = {
   batch: () => trigger("outdated_batch"),
 };
 const logouts = new BroadcastChannel(`vlmdemo-logout ${location.pathname}`);
-const lastCatchUp = {};
+const nextCatchUp = {}; // by kind: what the outdated tab shows, and when it is to catch up
 let build, timer, underWay, isWantedAgain, hasLeft;
 
 function say(text, offersHistory = false) {
@@ -58,13 +59,17 @@ function takeReply(reply, tabs) {
     const state = JSON.stringify(shown);
     if (state !== JSON.stringify(tabsNow[kind])) continue; // the reply is about what the tab showed before
     if (shown.id in reply.listed) Place.markListed(kind, reply.listed[shown.id]);
-    if (!reply.outdated.includes(kind)) {
-      delete lastCatchUp[kind];
-    } else if (lastCatchUp[kind]?.state !== state || Date.now() - lastCatchUp[kind].time > CATCH_UP_AGAIN_MS) {
-      lastCatchUp[kind] = { state, time: Date.now() };
-      catchUp[kind]();
-    }
+    if (reply.outdated.includes(kind)) catchUpIfDue(kind, state, shown.busy);
+    else delete nextCatchUp[kind];
   }
+}
+
+// A busy tab first waits for its own stream, since a pulse can learn of an answer's end before the stream has brought it.
+function catchUpIfDue(kind, state, isBusy) {
+  if (nextCatchUp[kind]?.state !== state) nextCatchUp[kind] = { state, time: Date.now() + (isBusy ? STREAM_LAG_MS : 0) };
+  if (Date.now() < nextCatchUp[kind].time) return;
+  nextCatchUp[kind].time = Date.now() + CATCH_UP_AGAIN_MS;
+  catchUp[kind]();
 }
 
 async function ask() {
