@@ -190,21 +190,14 @@
     show(views[0]);
 
     // A mention and its marks light each other up while its column is shown, and a click on it shows its column.
-    const marksOf = (mention) => mention.dataset.marks.split(" ").map(Number);
-    const places = () => line.querySelectorAll("td[data-column]");
+    const places = line.querySelectorAll("td[data-column]");
     for (const view of views.filter((each) => each.hasMarks)) {
-      for (const [name, isOn] of Object.entries({ pointerover: true, focusin: true, click: true, pointerout: false, focusout: false })) {
-        places()[view.column].addEventListener(name, ({ target }) => {
-          const mention = target.closest(".mention");
-          if (mention && name === "click") show(view);
-          if (!mention || view !== chosen) return;
-          for (const viewer of viewers.filter((each) => !each.hidden)) viewer.light(isOn ? marksOf(mention) : [], name === "click");
-        });
-      }
+      Mentions.listen(places[view.column], (mention, isClick) => {
+        if (isClick) show(view);
+        return view === chosen ? viewers.filter((viewer) => !viewer.hidden) : [];
+      });
     }
-    panel.addEventListener("mark", ({ detail }) => {
-      for (const mention of places()[chosen.column]?.querySelectorAll(".mention") ?? []) mention.classList.toggle("lit", marksOf(mention).includes(detail));
-    });
+    panel.addEventListener("mark", ({ detail }) => Mentions.light(places[chosen.column], detail));
   }
 
   function fillFields(table, fields) {
