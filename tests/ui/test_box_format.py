@@ -18,7 +18,7 @@ def test_a_correction_holds_for_its_model_and_for_no_other(server, tmp_path):
     page.ask("Where?", CAT)
     assert 'class="folded"' in page.transcript["turns"]["0"]["cells"][0]["format"]
 
-    page.do("handle_action", do="box_format", turn=0, text="yxyx/1000")
+    page.do("correct_box_format", turn=0, column=0, box_format="yxyx/1000")
     assert len(server.engine.requests) == 1
     assert "<option selected>yxyx/1000" in page.transcript["turns"]["0"]["cells"][0]["format"]
     page.ask("Again")

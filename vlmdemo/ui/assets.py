@@ -15,6 +15,7 @@ PAGE_SCRIPTS = (
     "static/session.js",
     "static/browser_storage.js",
     "parts/message_box/drafts.js",
+    "static/unanswered.js",
     "static/fill.js",
     "static/frame.js",
     "static/page.js",

@@ -71,6 +71,16 @@ def add_listener(trigger: Any, *arguments: Any, **options: Any) -> Any:
     return trigger(*arguments, api_visibility="private", show_progress="hidden", show_progress_on=[], **options)
 
 
+def report_replies(listener: Any, widget: gr.HTML) -> None:
+    """Tell the browser whenever a listener has ended, so that it stops holding the control that the visitor used.
+
+    Each event that the widget's script records in unanswered.js needs this. The listener must answer every one of
+    them, so its `trigger_mode` is "multiple".
+    """
+    for trigger in (listener.then, listener.failure):  # In the browser, `then` does not follow a failure.
+        add_listener(trigger, None, js=f"() => void Unanswered.settle('{widget.elem_id}')")
+
+
 def combine_triggers(*triggers: Any) -> Any:
     """Return one trigger that fires for any of these.
 

@@ -60,3 +60,12 @@ def test_the_sample_report_is_served_and_says_that_it_is_recorded(server):
     assert response.headers["content-type"].startswith("text/html")
     assert 'name="vlmdemo-report"' in response.text
     assert "recorded" in response.text.partition("<script")[0].lower()
+
+
+def test_each_listener_for_a_drawn_control_reports_its_replies(server):
+    listeners = httpx.get(f"{server}/config").json()["dependencies"]
+    reported = {each["trigger_after"] for each in listeners if "Unanswered.settle" in (each["js"] or "")}
+    for_controls = [each for each in listeners if any(event == "pick" for _, event in each["targets"])]
+    assert for_controls
+    assert {each["id"] for each in for_controls} <= reported
+    assert {each["trigger_mode"] for each in listeners if each["id"] in reported} == {"multiple"}

@@ -1,4 +1,4 @@
-/* global element, fill, props, trigger, watch */
+/* global element, fill, props, trigger, Unanswered, watch */
 // Shows the form for a judge or a reference column when the report offers one. The server's half is offers.py.
 const TYPING_PAUSE_MS = 400;
 const content = element.querySelector(".content");
@@ -7,6 +7,7 @@ let pause;
 
 function openForm(offer) {
   isOpening = true;
+  Unanswered.add(element);
   trigger("choose", { offer, action: "open", values: {} });
 }
 
@@ -15,6 +16,7 @@ function send(action) {
   clearTimeout(pause);
   const form = content.querySelector("form");
   if (!form) return;
+  Unanswered.add(element, form.querySelector("select"));
   trigger("choose", { offer: form.dataset.form, action, values: Object.fromEntries(new FormData(form)) });
 }
 

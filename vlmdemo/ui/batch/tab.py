@@ -120,10 +120,9 @@ class BatchTab(ItemTab):
             inputs={self.address_field, self._upload_button},
             js="(...values) => Place.stampWhenLoaded('batch', values)",
         )
-        for trigger in (self._file_list.pick, self._column_editor.pick):
-            # These are handled one at a time, so that the replies keep their order.
-            self.listen(trigger, self.handle_pick, concurrency_limit=1)
-        self.listen(self._preview.pick, self.handle_choice, concurrency_limit=1, trigger_mode="multiple")
+        for panel in (self._file_list, self._column_editor):
+            self.listen_to_choices(panel, panel.pick, self.handle_pick)
+        self.listen_to_choices(self._preview, self._preview.pick, self.handle_choice)
         spec_changed = combine_triggers(
             *(controls[name].blur for name in ("prompts", "fields", "limit", "encoding")),
             *(controls[name].input for name in ("task", "metric")),
@@ -143,7 +142,7 @@ class BatchTab(ItemTab):
             inputs={self.address_field},
             concurrency_limit=1,
         )
-        self.listen(self._offer_form.choose, self.handle_offer, concurrency_limit=1)
+        self.listen_to_choices(self._offer_form, self._offer_form.choose, self.handle_offer)
         self.listen(self._run_button.click, self.start_batch)
         self.listen(self._new_button.click, self._open_new_batch, starts_new_item=True)
         self.listen(self._stop_button.click, self.stop_batch, outputs=(), inputs={self.address_field}, queue=False)

@@ -116,7 +116,7 @@ class ChatTab(ConversationTab):
         )
         settings_listeners = [
             self.listen(layout_changed, self._draw_tiles, [self._tiles_panel], **redraw_options),
-            self.listen(self._tiles_panel.pick, self._apply_suggestion),
+            self.listen_to_choices(self._tiles_panel, self._tiles_panel.pick, self._apply_suggestion),
             self.listen(self.selector.choose, self.choose_model, trigger_mode="always_last"),
             self.listen(components["four_bit"].input, self._draw_selector, [self.selector], **redraw_options),
         ]

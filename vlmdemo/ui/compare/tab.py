@@ -63,9 +63,8 @@ class CompareTab(ConversationTab):
         self.listen(
             tab.select, self._redraw_on_select, [self._column_editor], ignore_if_lost=True, inputs={address_field}
         )
-        for trigger in (self._column_editor.pick, self.transcript.pick):
-            # These are handled one at a time, so that the replies keep their order.
-            self.listen(trigger, self.handle_pick, inputs={address_field}, concurrency_limit=1)
+        for widget in (self._column_editor, self.transcript):
+            self.listen_to_choices(widget, widget.pick, self.handle_pick, inputs={address_field})
 
     # Hooks of the base classes.
 

@@ -20,8 +20,6 @@ function morph(node, wanted) {
     for (const name of viewer ? [] : old.getAttributeNames()) if (name !== "open" && !child.hasAttribute(name)) old.removeAttribute(name);
     for (const { name, value } of child.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
     if (!viewer) morph(old, child);
-    if (old.nodeName === "SELECT") old.value = old.querySelector("[selected]")?.value;
-    if (old.nodeName === "INPUT") old.checked = old.defaultChecked;
-    if (["text", "textarea"].includes(old.type) && old !== document.activeElement) old.value = old.defaultValue;
+    if (["SELECT", "INPUT", "TEXTAREA"].includes(old.nodeName)) Unanswered.showValue(old);
   });
 }

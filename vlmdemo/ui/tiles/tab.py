@@ -26,7 +26,15 @@ from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.cards import LineupModel, render_lineup
 from vlmdemo.ui.tiles.slots import Slots
 from vlmdemo.ui.visitor import Visitor
-from vlmdemo.ui.widgets import InputValues, Updates, add_listener, combine_triggers, create_hidden_field, render_problem
+from vlmdemo.ui.widgets import (
+    InputValues,
+    Updates,
+    add_listener,
+    combine_triggers,
+    create_hidden_field,
+    render_problem,
+    report_replies,
+)
 
 _EXAMPLE_NAMES = ("invoice.png", "chelsea.png", "chart.png", "bunny.mp4")
 _DEFAULT_QUESTION = "Describe this."
@@ -84,8 +92,9 @@ class TilesTab:
         send_seen_key = "(address) => [address, window.vlmdemo.seenPicture]"
         self._listen(tab.select, self._open_on_seen_picture, extra_inputs=[self._seen_field], js=send_seen_key)
         self._listen(self._upload_button.upload, self._open_uploads, extra_inputs=[self._upload_button])
-        self._listen(self._input_menu.pick, self._apply_pick)
-        self._listen(self._lineup.pick, self._apply_pick, trigger_mode="multiple")  # Each changes another slot.
+        for panel in (self._input_menu, self._lineup):
+            listener = self._listen(panel.pick, self._apply_pick, trigger_mode="multiple")
+            report_replies(listener, panel)
         text_typed = combine_triggers(self._budget_control.input, self._question_box.input)
         self._listen(text_typed, self._remember_typed_text, extra_inputs=[self._budget_control, self._question_box])
 
@@ -103,8 +112,8 @@ class TilesTab:
         extra_inputs: Iterable[Any] = (),
         trigger_mode: str = "always_last",
         js: str | None = None,
-    ) -> None:
-        """Whenever a Gradio event fires, let a function change the visitor's choices, and then redraw the tab."""
+    ) -> Any:
+        """Add and return a listener, which lets a function change the visitor's choices and then redraws the tab."""
 
         def handle(values: InputValues, data: gr.EventData) -> Iterator[Updates]:
             event = self._chat.parse_event(values)
@@ -124,7 +133,7 @@ class TilesTab:
 
         inputs = {self._chat.address_field, *extra_inputs}
         outputs = {self._input_menu, self._lineup, self._budget_control} - inputs
-        add_listener(trigger, handle, inputs, outputs, trigger_mode=trigger_mode, js=js)
+        return add_listener(trigger, handle, inputs, outputs, trigger_mode=trigger_mode, js=js)
 
     def _open_on_seen_picture(self, event: TabEvent, choices: TilesChoices) -> None:
         """Select the picture that the visitor comes from. If nothing is new since last time, their own choice stays."""

@@ -19,7 +19,12 @@ function takeFocus() {
   content.addEventListener("blur", () => content.removeAttribute("tabindex"), { once: true });
   content.focus({ preventScroll: true });
 }
-const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
+
+function pick(control) {
+  if (!control) return;
+  Unanswered.add(element, control);
+  trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
+}
 
 element.addEventListener("change", ({ target }) => pick(target.closest("[data-pick]")));
 let pause;
@@ -33,6 +38,7 @@ element.addEventListener("submit", (event) => {
   const form = event.target.closest("form[data-submit]");
   if (!form) return;
   event.preventDefault();
+  Unanswered.add(element);
   trigger("pick", { name: form.dataset.submit, value: form.querySelector("input").value });
   form.reset();
 });

@@ -3,7 +3,8 @@
 A select, input or button with a `data-pick` attribute triggers the panel's `pick` event. The event's data has that
 attribute as its `name`, and the control's value as its `value`. A text input also triggers `typed`, with the same
 data, when the typing pauses. A form with a `data-submit` attribute triggers `pick` with the text of its input, and is
-then reset. The browser's half is panel.js.
+then reset. A listener for `pick` must report its replies (see `widgets.report_replies`). The browser's half is
+panel.js.
 """
 
 from html import escape

@@ -77,13 +77,14 @@ class ConversationTab(ConversationDisplay):
         )
         self.listen(self.export_dialog.prepare, self.prepare_export, outputs=[self.export_dialog], inputs=address_only)
         self.listen(self.export_dialog.write, self.offer_export, outputs=[self.export_dialog], inputs=address_only)
-        self.listen(self.fields_notice.pick, self.turn_off_fields)
+        self.listen_to_choices(self.fields_notice, self.fields_notice.pick, self.turn_off_fields)
         # The message comes in the address. The box is an input only so that the event waits for the box's uploads.
         send_listener = self.listen(textbox.submit, self.send, inputs={*self.inputs, textbox})
         add_listener(send_listener.then, None, js=f"() => Drafts.endSending('{self.kind}')")
         return [
             send_listener,
             self.listen(self.transcript.act, self.handle_action),
+            self.listen_to_choices(self.transcript, self.transcript.reformat, self.correct_box_format),
             self.listen(self.transcript.renew, self.start_new_conversation, starts_new_item=True),
             self.listen(self.transcript.region, self.attach_region),
         ]
@@ -197,14 +198,12 @@ class ConversationTab(ConversationDisplay):
         """Do what a button in the transcript says.
 
         The event's data has the action as `do`, and as `at` the index of the example, turn or column that it is for.
-        Its `text` is the edited message, the box of a closer look, or a box format, which comes with a `turn`.
+        Its `text` is the edited message, or the box of a closer look.
         """
         action = event.data.do
         index = int(event.data.at)
         if action == "undo":
             yield self._undo(event)
-        elif action == "box_format":
-            yield self._correct_box_format(event, column=index)
         elif action == "search":
             # The frames that suited a question would be far too few for a search.
             yield self.set_controls(event, {"task": "when", "frames": ""}) | self.draw_after_change(event, busy=False)
@@ -244,11 +243,11 @@ class ConversationTab(ConversationDisplay):
             item.updated = time.time()  # this moves it to the top of the history, which unlocking it does not
         return self.catch_up(event) | box_updates
 
-    def _correct_box_format(self, event: TabEvent, column: int) -> Updates:
+    def correct_box_format(self, event: TabEvent) -> Updates:
         """Draw an answer's marks in the box format that was chosen under it. Nothing is asked again."""
-        box_format = OPTIONS_BY_NAME["box_format"].parse(str(event.data.text))
+        box_format = OPTIONS_BY_NAME["box_format"].parse(str(event.data.box_format))
         with self.lock_for_change(event):
-            event.item.conversation.correct_box_format(int(event.data.turn), column, box_format)
+            event.item.conversation.correct_box_format(int(event.data.turn), int(event.data.column), box_format)
             event.item.record_change(event.page.id)
         return self.catch_up(event)
 

@@ -36,7 +36,7 @@ from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.server.pages import TabState, get_current_page
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor
-from vlmdemo.ui.widgets import InputValues, Updates, add_listener, warn
+from vlmdemo.ui.widgets import InputValues, Updates, add_listener, report_replies, warn
 
 # A handler returns updates or None, or is a generator function that yields updates.
 Handler = Callable[[TabEvent], Any]
@@ -300,6 +300,13 @@ class ItemTab:
             "js": "(...values) => Place.stamp(values)",
         } | options
         return add_listener(trigger, respond, outputs=components, **options)
+
+    def listen_to_choices(self, widget: gr.HTML, trigger: Any, handler: Handler, **options: Any) -> Any:
+        """Have `handler` answer the use of the controls that a widget has drawn, and return Gradio's listener."""
+        # They are handled one at a time, so that the replies keep their order.
+        listener = self.listen(trigger, handler, concurrency_limit=1, **options)
+        report_replies(listener, widget)
+        return listener
 
     def handle_event(
         self,

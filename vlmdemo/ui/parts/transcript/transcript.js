@@ -124,12 +124,17 @@ function edit(item, open) {
   item.querySelector("textarea").focus();
 }
 
-const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.value });
+function pick(control) {
+  if (!control) return;
+  Unanswered.add(element, control);
+  trigger("pick", { name: control.dataset.pick, value: control.value });
+}
 element.addEventListener("change", ({ target }) => pick(target.closest("select[data-pick]")));
 element.addEventListener("change", ({ target }) => {
   if (!target.matches("[data-box-format]")) return;
-  const [turn, at] = [".exchange", ".cell"].map((part) => numberOf(target.closest(part)));
-  trigger("act", { do: "box_format", at, turn, text: target.value });
+  const [turn, column] = [".exchange", ".cell"].map((part) => numberOf(target.closest(part)));
+  Unanswered.add(element, target);
+  trigger("reformat", { turn, column, box_format: target.value });
 });
 element.addEventListener("click", ({ target }) => {
   voted = Boolean(target.closest("[data-pick=vote]"));

@@ -1,0 +1,122 @@
+"""On a slow connection, the reply to an earlier event arrives after the visitor has changed a control."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.serving import eventually
+from tests.support import CAT, COFFEE
+from tests.ui.browser.visitor import Comparing
+
+pytestmark = pytest.mark.browser
+
+EVENTS = "**/queue/join*"
+
+
+class SlowLine:
+    """Holds back the events that a page sends, until a test lets them through in their order."""
+
+    def __init__(self, me):
+        self.me, self.held = me, []
+        me.window.route(EVENTS, lambda route: self.held.append(route))
+
+    def wait_for(self, count):
+        eventually(lambda: self.me.window.wait_for_timeout(50) or len(self.held) >= count)
+
+    def deliver_first(self, redrawn):
+        """Let the oldest event through, and wait until its reply has changed the element that a selector names."""
+        part = self.me.page.locator(redrawn)
+        part.evaluate("""(part) => {
+          window.wasRedrawn = false;
+          const observer = new MutationObserver(() => (window.wasRedrawn = true));
+          observer.observe(part, { subtree: true, attributes: true, childList: true });
+        }""")
+        self.held.pop(0).fallback()
+        self.me.page.wait_for_function("window.wasRedrawn")
+
+    def deliver_all(self):
+        while self.held:
+            self.held.pop(0).fallback()
+        self.me.window.unroute(EVENTS)
+
+
+def test_opening_the_tab_does_not_undo_what_is_set_straight_afterwards(visit, url):
+    me = visit(url)
+    line = SlowLine(me)
+    Comparing(me)
+    line.wait_for(1)
+    blind = me.page.get_by_label("Blind")
+    blind.check()
+    line.wait_for(2)
+    card = me.open_column(1)
+    card.get_by_text("Trim, closer look and sampling").click()
+    temperature = card.get_by_label("Temperature")
+    temperature.fill("0.5")
+    temperature.blur()
+
+    line.deliver_first("#compare-columns")
+    assert blind.is_checked()
+    assert temperature.input_value() == "0.5"
+
+    line.deliver_all()
+    expect(me.page.locator("#compare-columns .changes").first).to_have_text("temperature 0.5")
+    expect(me.page.locator(".editor .letter")).to_have_count(0)
+    assert blind.is_checked()
+
+
+def open_columns_of(tab):
+    def open_menu(me, script):
+        me.open_tab(tab)
+        return me.open_column(1).get_by_label("Budget of column 1"), f"#{tab.lower()}-columns"
+
+    return open_menu
+
+
+def open_inputs_of_tiles(me, script):
+    me.attach(CAT, COFFEE)
+    me.open_tab("Tiles")
+    expect(me.page.locator("#lineup-input")).to_contain_text(COFFEE.name)
+    return me.page.get_by_label("Input", exact=True), "#lineup-input"
+
+
+def open_box_formats(me, script):
+    script.write_text('{"bbox_2d": [100, 200, 600, 700], "label": "nose"}')
+    me.attach(CAT)
+    me.ask("Where?")
+    me.press("More")
+    return me.page.get_by_label("Box format"), "#transcript [data-box-format]"
+
+
+@pytest.mark.parametrize(
+    "open_menu",
+    [open_columns_of("Compare"), open_columns_of("Batch"), open_inputs_of_tiles, open_box_formats],
+    ids=["compare", "batch", "tiles", "box format"],
+)
+def test_the_reply_to_one_choice_does_not_undo_the_next(visit, url, script, open_menu):
+    me = visit(url)
+    menu, redrawn = open_menu(me, script)
+    me.wait_for_replies(1000)
+    first_value = menu.input_value()
+    line = SlowLine(me)
+    menu.press("ArrowDown")
+    line.wait_for(1)
+    assert menu.input_value() != first_value
+    menu.press("ArrowUp")
+
+    line.deliver_first(redrawn)
+    assert menu.input_value() == first_value
+
+    line.deliver_all()
+    me.wait_for_replies(500)
+    assert menu.input_value() == first_value
+
+
+def test_a_change_that_fails_on_its_way_is_not_shown_as_made(visit, url):
+    me = visit(url)
+    Comparing(me)
+    me.wait_for_replies(500)
+    line = SlowLine(me)
+    blind = me.page.get_by_label("Blind")
+    blind.check()
+    line.wait_for(1)
+    line.held.pop().fulfill(status=503, json={"detail": "The queue is full."})
+    expect(blind).not_to_be_checked()
