@@ -1,11 +1,13 @@
 """A blind round takes the names of its models and their makers out of the answers."""
 
+import re
+
 import pytest
 
 from tests.scripted_engine import MOLMO
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.options import Options
-from vlmdemo.evals.masking import mask_names
+from vlmdemo.evals.masking import make_names_pattern, mask_names
 from vlmdemo.families.request import Request, Turn
 
 
@@ -41,3 +43,20 @@ def test_a_listed_model_is_masked_by_what_its_name_stands_for(listing):
 
 def test_a_round_with_no_names_leaves_the_text_alone():
     assert mask_names("1 + 2", [Exchange(Turn.from_user("Who?"))]) == "1 + 2"
+
+
+@pytest.mark.parametrize("name", ["a", "small", "old-one", "model"])
+def test_a_name_from_the_settings_is_not_masked_as_a_word(listing, name):
+    listing({"name": name, "id": "acme/Falcata", "url": "http://127.0.0.1:9/v1", "served_as": "model"})
+    said = "Falcata sees a small, old model."
+    assert mask_names(said, rivals(name, MOLMO)) == "[name] sees a small, old model."
+    assert re.sub(make_names_pattern([name]), "[name]", said, flags=re.I) == "[name] sees a small, old model."
+
+
+def test_a_name_from_the_settings_still_tells_the_maker(listing):
+    listing({"name": "our-gemma", "id": "acme/tuned", "url": "http://127.0.0.1:9/v1"})
+    assert mask_names("I am Gemma, made by Google.", rivals("our-gemma", MOLMO)) == "I am [name], made by [name]."
+
+
+def test_a_pattern_without_names_matches_nothing():
+    assert re.search(make_names_pattern(["a"]), "a cat") is None

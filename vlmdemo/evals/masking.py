@@ -34,6 +34,7 @@ _RELATED_NAMES = (
 # An id may begin with one of these words, but an answer uses them in their ordinary sense, so they are not masked.
 _ORDINARY_WORDS = frozenset(("the", "our", "new", "base", "best", "chat", "final", "image", "local", "model", "vision"))
 _MIN_GUESSED_NAME_LENGTH = 3
+_MATCHES_NOTHING = "(?!)"
 
 # A version that may follow a name and is masked with it: the "2.5-VL" of Qwen2.5-VL, the "3" of Qwen3, or the " 3n"
 # of Gemma 3n. A longer number after a space, such as a year, is no version.
@@ -43,8 +44,6 @@ _VERSION_SUFFIX = r"(?:[\d-][A-Za-z\d_.-]{0,40}[A-Za-z\d]|\d| \d(?:\.\d)?[a-z]?\
 def mask_names(text: str, exchanges: Sequence[Exchange]) -> str:
     """Return the text with "[name]" in place of each name of these exchanges' models and their makers."""
     names = {name for exchange in exchanges for name in _collect_names(exchange)}
-    if not names:
-        return text
     return re.sub(_make_pattern(names), "[name]", text, flags=re.IGNORECASE)
 
 
@@ -52,14 +51,15 @@ def make_names_pattern(model_ids: Iterable[str] = (), aliases: Iterable[str] = (
     """Return the pattern of what `mask_names` masks for these models. It ignores case, and JavaScript reads it too."""
     names = set(aliases)
     for model_id in model_ids:
-        for known_id in _add_configured_ids(model_id):
-            names |= _derive_names(known_id)
-    return _make_pattern(names) if names else ""
+        names |= _find_model_names(model_id)
+    return _make_pattern(names)
 
 
 def _make_pattern(names: Iterable[str]) -> str:
     # The longest go first, so that "Moonshot" does not cut "Moonshot AI" short.
     longest_first = sorted(names, key=lambda name: (-len(name), name))
+    if not longest_first:
+        return _MATCHES_NOTHING
     # Where a name has a space, an answer may have a hyphen or nothing: "Hugging Face" or "HuggingFace".
     any_name = "|".join(re.escape(name).replace(r"\ ", "[ -]?") for name in longest_first)
     return rf"(?<![A-Za-z])(?:{any_name}){_VERSION_SUFFIX}(?![A-Za-z])"
@@ -68,31 +68,25 @@ def _make_pattern(names: Iterable[str]) -> str:
 def _collect_names(exchange: Exchange) -> set[str]:
     """Return the names by which this answer's model and its maker could be known."""
     names = set(exchange.family.aliases if exchange.family else ())
-    for model_id in _collect_model_ids(exchange):
-        names |= _derive_names(model_id)
+    if exchange.request is None:
+        return names
+    names |= _find_model_names(exchange.request.model)
+    started = exchange.answer.started
+    if started and started.source:  # What a name from the settings file stood for when the model answered.
+        names |= _derive_names(started.source)
     return names
 
 
-def _collect_model_ids(exchange: Exchange) -> set[str]:
-    """Return the name under which the model was chosen, and the ids behind it if the settings define that name."""
-    if exchange.request is None:
-        return set()
-    model_ids = _add_configured_ids(exchange.request.model)
-    started = exchange.answer.started
-    if started and started.source:  # What a name from the settings file stood for when the model answered.
-        model_ids.add(started.source)
-    return model_ids
-
-
-def _add_configured_ids(name: str) -> set[str]:
-    """Return a model's name, with the ids behind it if the settings define that name."""
-    model_ids = {name}
-    entry = find_entry(name)
-    if entry:
-        model_ids.add(entry.id)
-        if entry.server:
-            model_ids.add(entry.server.served_as)
-    return model_ids
+def _find_model_names(model: str) -> set[str]:
+    """Return the names by which a model could introduce itself, given its id or its name in the settings."""
+    entry = find_entry(model)
+    if entry is None:
+        return _derive_names(model)
+    # A model cannot know what the settings call it, which may be any word, such as "small".
+    names = _find_related_names(model) | _derive_names(entry.id)
+    if entry.server:
+        names |= _derive_names(entry.server.served_as)
+    return names
 
 
 def _derive_names(model_id: str) -> set[str]:
@@ -100,15 +94,29 @@ def _derive_names(model_id: str) -> set[str]:
     name = short_name(model_id)
     is_hub_id = model_id.count("/") == 1
     owner = model_id.partition("/")[0] if is_hub_id else ""
-    words = re.findall("[a-z]+", f"{name} {owner}".lower())
+    words = _split_words(f"{name} {owner}")
     first_word = words[0] if words else ""
     spaced_owner = " ".join(re.findall("[a-z0-9]+", owner.lower()))  # "meta-llama" becomes "meta llama".
 
-    names = {name}
-    for guess in (first_word, spaced_owner):
-        if len(guess) >= _MIN_GUESSED_NAME_LENGTH and guess not in _ORDINARY_WORDS:
-            names.add(guess)
+    names = {guess for guess in (first_word, spaced_owner) if not _is_ordinary_word(guess)}
+    if not (name.isalpha() and _is_ordinary_word(name)):  # A short name with a digit, such as o3, is no word.
+        names.add(name)
+    return names | _find_related_names(f"{name} {owner}")
+
+
+def _find_related_names(text: str) -> set[str]:
+    """Return each known group of names, of which the text has one as a word."""
+    words = _split_words(text)
+    names: set[str] = set()
     for related_names in _RELATED_NAMES:
         if any(related.lower() in words for related in related_names):
             names.update(related_names)
     return names
+
+
+def _split_words(text: str) -> list[str]:
+    return re.findall("[a-z]+", text.lower())
+
+
+def _is_ordinary_word(word: str) -> bool:
+    return len(word) < _MIN_GUESSED_NAME_LENGTH or word.lower() in _ORDINARY_WORDS
