@@ -44,7 +44,7 @@ def test_files_that_are_added_while_the_page_is_still_loading_are_listed(visit, 
     me.page.wait_for_timeout(500)  # for the upload's event, which has no batch to name yet
     (route,) = held
     route.fallback()
-    expect(me.page.locator("#batch-list")).to_contain_text(CAT.name, timeout=10_000)
+    expect(me.page.locator("#batch-list")).to_contain_text(CAT.name)
 
 
 def run_two_columns(me, model_server):

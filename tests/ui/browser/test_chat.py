@@ -356,5 +356,5 @@ def test_an_event_that_arrives_late_does_not_bring_back_what_was_sent(me, visit,
     me.page.wait_for_timeout(1000)
     again = visit(me.page.url)
     expect(again.exchanges).to_have_count(1)
-    expect(again.tiles.locator(".card")).to_have_count(1, timeout=5000)
+    expect(again.tiles.locator(".card")).to_have_count(1)
     expect(again.box).to_have_value("")

@@ -1,5 +1,7 @@
 """On a slow connection, the reply to an earlier event arrives after the visitor has changed a control."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -108,6 +110,20 @@ def test_the_reply_to_one_choice_does_not_undo_the_next(visit, url, script, open
     line.deliver_all()
     me.wait_for_replies(500)
     assert menu.input_value() == first_value
+
+
+def test_a_viewer_is_busy_until_it_has_the_tiles_of_a_region(visit, url):
+    me, held = visit(url), []
+    me.attach(CAT)
+    viewer = me.tiles.locator("vlm-viewer")
+    expect(viewer).to_have_attribute("aria-busy", "false")
+    me.page.route(re.compile("region="), lambda route: held.append(route), times=1)
+    viewer.get_by_role("button", name="Region", exact=True).press("Enter")
+    expect(viewer.get_by_role("button", name="Ask about this")).to_be_enabled()
+    expect(viewer).to_have_attribute("aria-busy", "true")
+    eventually(lambda: me.window.wait_for_timeout(50) or held)[0].fallback()
+    expect(viewer).to_have_attribute("aria-busy", "false")
+    assert "visual tokens" in viewer.locator(".region output").inner_text()
 
 
 def test_a_change_that_fails_on_its_way_is_not_shown_as_made(visit, url):

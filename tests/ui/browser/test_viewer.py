@@ -311,7 +311,7 @@ def test_as_received_shows_the_frame_that_was_sent_with_its_own_time(me, tmp_pat
         received.click()
     sent = viewer.locator("time").nth(1).inner_text()
     viewer.get_by_label("Time").fill(str(round(float(sent[:-2]) + 0.2, 2)))
-    expect(viewer.locator(".player output")).to_have_text(sent, timeout=5000)
+    expect(viewer.locator(".player output")).to_have_text(sent)
     assert frame_number(picture(viewer)) == round(10 * float(sent[:-2]))
     assert sent in me.downloaded(unfold(viewer).get_by_role("button", name="Download PNG"), tmp_path).name
 
@@ -333,7 +333,7 @@ def test_play_in_the_tiles_tab_moves_every_viewer(me):
     me.open_tab("Tiles")
     me.page.get_by_label("Input", exact=True).select_option(label="bunny.mp4")
     me.page.locator("#lineup").get_by_label("Play").first.click()
-    expect(me.page.locator("#lineup .player output")).to_have_text(["5.28 s"] * 4, timeout=15_000)
+    expect(me.page.locator("#lineup .player output")).to_have_text(["5.28 s"] * 4)
 
 
 def test_the_budget_slider_tells_its_tokens(me):

@@ -34,6 +34,11 @@ class RegionPicker {
     return !this.#drag && this.planned?.choice === this.choice;
   }
 
+  // Whether the server has yet to say what the model would get of the choice.
+  get isPlanning() {
+    return this.#fetching && Boolean(this.choice);
+  }
+
   // With the box that there is reason to begin with.
   start(byKeyboard) {
     const { viewer } = this;
@@ -179,7 +184,7 @@ class RegionPicker {
       .then(async (reply) => (reply.ok ? reply.json() : { cost: await reply.text() }))
       .catch(() => ({ cost: "The server does not answer." }));
     this.#fetching = false;
-    if (!(this.choice?.box || this.choice?.span)) return;
+    if (!(this.choice?.box || this.choice?.span)) return viewer.redraw();
     this.planned = { ...planned, choice };
     viewer.showScene();
     if (this.choice !== choice || viewer.scene.plan !== plan) this.#plan();

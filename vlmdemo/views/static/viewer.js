@@ -351,7 +351,7 @@ class Viewer extends HTMLElement {
     const { view, missing } = this.#paint(pen, corner, size, 2, this.#zoom > 1 || Boolean(document.fullscreenElement));
     for (const entry of missing.filter((each) => !each.problem)) entry.settled.then(this.redraw);
     this.querySelector(".status").textContent = missing.find((each) => each.problem)?.problem ?? (missing.length && !this.player.playing ? "Loading…" : "");
-    this.ariaBusy = missing.some((each) => !each.problem);
+    this.ariaBusy = this.picker.isPlanning || missing.some((each) => !each.problem);
     this.classList.toggle("zoomed", this.zoomed);
     const tokens = this.#probe ? Paint.tokensAt(this.scene, this.#probe, view.group) : [];
     const gridShows = this.scene.layers.some((layer) => layer.swatch === "grid" && (layer.on || this.isOn(layer)));
