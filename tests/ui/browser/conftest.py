@@ -8,8 +8,9 @@ from tests.ui.browser.visitor import Visitor
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
+    """It ends with each module, since Playwright's event loop would break a later test that starts its own."""
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=find_chromium())
 
