@@ -93,23 +93,54 @@ def open_box_formats(me, script):
     [open_columns_of("Compare"), open_columns_of("Batch"), open_inputs_of_tiles, open_box_formats],
     ids=["compare", "batch", "tiles", "box format"],
 )
-def test_the_reply_to_one_choice_does_not_undo_the_next(visit, url, script, open_menu):
+def test_the_later_of_two_choices_stays_in_whichever_order_they_arrive(visit, url, script, open_menu):
     me = visit(url)
     menu, redrawn = open_menu(me, script)
     me.wait_for_replies(1000)
     first_value = menu.input_value()
-    line = SlowLine(me)
-    menu.press("ArrowDown")
-    line.wait_for(1)
-    assert menu.input_value() != first_value
-    menu.press("ArrowUp")
 
+    def choose_twice():
+        line = SlowLine(me)
+        menu.press("ArrowDown")
+        line.wait_for(1)
+        assert menu.input_value() != first_value
+        menu.press("ArrowUp")
+        line.wait_for(2)
+        return line
+
+    line = choose_twice()
     line.deliver_first(redrawn)
     assert menu.input_value() == first_value
-
     line.deliver_all()
     me.wait_for_replies(500)
     assert menu.input_value() == first_value
+
+    line = choose_twice()
+    with me.page.expect_response(EVENTS):
+        line.held.pop(1).fallback()
+    me.page.wait_for_timeout(1000)  # The Tiles tab would otherwise handle both at once.
+    line.deliver_all()
+    me.wait_for_replies(500)
+    assert menu.input_value() == first_value
+
+
+def test_a_late_search_of_the_history_leaves_a_new_name_that_is_being_typed(visit, url, script):
+    script.write_text("A cat.")
+    me = visit(url)
+    me.ask("A wallaby")
+    me.start_new_chat()
+    me.ask("Another wallaby")
+    expect(me.search("wallaby")).to_have_text([re.compile("Another wallaby"), re.compile("A wallaby")])
+    me.wait_for_replies(500)
+    line = SlowLine(me)
+    me.search("another wallaby")
+    line.wait_for(1)
+    me.entries.first.get_by_role("button", name="Rename").click()
+    me.page.keyboard.type("Kept")
+    line.deliver_all()
+    expect(me.entries).to_have_count(1)
+    expect(me.entries.get_by_label("New name")).to_be_focused()
+    expect(me.entries.get_by_label("New name")).to_have_value("Kept")
 
 
 def test_a_viewer_is_busy_until_it_has_the_tiles_of_a_region(visit, url):

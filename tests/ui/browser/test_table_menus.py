@@ -20,6 +20,8 @@ def test_roles_are_chosen_before_a_run(visit, url, script, tmp_path):
     expect(preview.locator(".prompt")).to_have_text("What is <b>this?")
     preview.get_by_label("Role of gold").select_option("Right answer")
     expect(preview.locator(".expected")).to_have_text("Right answer: cat")
+    preview.get_by_label("Role of gold").press("ArrowUp")  # Passing over another role would take it from its column.
+    expect(preview.locator("select:open")).to_have_count(1)
     me.page.reload()
     expect(preview.get_by_label("Role of gold")).to_have_value("expected", timeout=SLOW_MS)
     expect(preview.locator("img")).not_to_have_js_property("naturalWidth", 0)

@@ -279,6 +279,14 @@ def test_the_tiles_tab_has_one_toolbar_for_a_png_and_a_region(me, tmp_path):
     expect(me.tiles.locator("h3")).to_contain_text("Part of")
 
 
+def test_an_arrow_key_opens_the_menu_of_models_to_add_and_adds_none(me):
+    me.open_tab("Tiles")
+    menu = me.page.get_by_label("Add a model")
+    menu.press("ArrowDown")
+    expect(me.page.locator("#lineup select:open")).to_have_count(1)
+    assert menu.input_value() == ""
+
+
 def test_a_mark_named_tokens_has_a_switch_of_its_own(answered):
     viewer = unfold(answered(CAT, '{"point_2d": [500, 500], "label": "Tokens"}'))
     viewer.locator(".switches").get_by_role("button", name="Tokens").click()

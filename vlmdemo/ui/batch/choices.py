@@ -132,7 +132,7 @@ def render_role_menus(table: TableReading, spec: BatchSpec) -> str:
     for heading in shown:
         role = roles_by_heading.get(heading, "")
         options = titles if role in titles else titles | {role: role.replace("file", "File ")}
-        select = render_select(json.dumps([heading, role]), f"Role of {heading}", options, role)
+        select = render_select(json.dumps([heading, role]), f"Role of {heading}", options, role, opens_first=True)
         menus.append(_add_label(heading, select, "" if role else "unused"))
     if len(shown) < len(headings):
         menus.append(f'<p class="hint">Not shown: {plural(len(headings) - len(shown), "unused column")}.</p>')

@@ -16,8 +16,8 @@ function send(action) {
   clearTimeout(pause);
   const form = content.querySelector("form");
   if (!form) return;
-  Unanswered.add(element, form.querySelector("select"));
-  trigger("choose", { offer: form.dataset.form, action, values: Object.fromEntries(new FormData(form)) });
+  const time = Unanswered.add(element, form.querySelector("select"));
+  trigger("choose", { name: "form", offer: form.dataset.form, action, values: Object.fromEntries(new FormData(form)), time });
 }
 
 function render() {

@@ -6,12 +6,15 @@ such as Chat or Batch. Each but the Tiles tab shows one item of the history, and
 
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradio.context import LocalContext
 
 from vlmdemo.chat.history.draft import Draft
+
+_MAX_CHANGES_REMEMBERED = 32  # far more than a visitor makes while one event is on its way
 
 
 @dataclass
@@ -30,6 +33,11 @@ class TabState:
     is_drawn: bool = False  # Whether this process has drawn the tab. If not, the URLs of its pictures do not work.
 
 
+class _Change(NamedTuple):
+    control_hash: int
+    time_ms: float  # On the page's own clock.
+
+
 @dataclass
 class Page:
     """One loading of the app in a browser."""
@@ -38,6 +46,23 @@ class Page:
     username: str | None
     last_seen: float = 0.0  # On the clock of `time.monotonic`.
     tabs: dict[str, TabState] = field(default_factory=dict)  # By the kind of item that the tab shows.
+    _changes: deque[_Change] = field(default_factory=lambda: deque(maxlen=_MAX_CHANGES_REMEMBERED))
+
+    def admit_change(self, widget_id: str | None, data: Any) -> bool:
+        """Record a widget's event, and return whether it still counts.
+
+        Events can overtake each other on their way. One that sets a control has the control's `name` and a `time`, and
+        does not count if a later change of that control has arrived already. A button's event has no `time`.
+        """
+        time_ms = getattr(data, "time", None)
+        if time_ms is None:
+            return True
+        change = _Change(hash((widget_id, str(data.name))), float(time_ms))
+        earlier_arrivals = list(self._changes)  # a copy, since another thread may add to them
+        self._changes.append(change)
+        return not any(
+            other.control_hash == change.control_hash and other.time_ms > change.time_ms for other in earlier_arrivals
+        )
 
 
 class _PageKey(NamedTuple):

@@ -31,9 +31,12 @@ const Unanswered = (() => {
     }
   }
 
-  // Record that a widget sends an event, and which of its controls was used, if any.
+  // Record that a widget sends an event, and which of its controls was used, if any. Return the `time` to send with it,
+  // by which the server tells the later of two changes (see `admit_change` in pages.py). Every press of a button counts.
   function add(widget, control) {
-    events.push({ widget, control, value: control && readValue(control) });
+    const isSetting = Boolean(control) && control.nodeName !== "BUTTON";
+    events.push({ widget, control, value: isSetting ? readValue(control) : undefined });
+    return isSetting ? performance.now() : null;
   }
 
   // Record that the oldest event of the widget with this id has had its reply, or has failed.

@@ -93,7 +93,8 @@ class Slots:
         if len(self.by_key) >= MAX_SLOTS:
             return f'<p class="hint">Up to {MAX_SLOTS} models are shown. Remove one to add another.</p>{remedy}'
         other_models = [model for model in offered_models if model not in self.models]
-        html = render_select("add", "Add a model", {"": "Add a model…"} | _name_models(other_models), chosen="")
+        options = {"": "Add a model…"} | _name_models(other_models)
+        html = render_select("add", "Add a model", options, chosen="", opens_first=True)
         if can_type:
             html += (
                 '<form data-submit="add"><input aria-label="Hub id or folder to add" '

@@ -186,6 +186,8 @@ class TilesTab:
 
     def _apply_pick(self, event: TabEvent, choices: TilesChoices) -> None:
         """Apply a choice in the menu of inputs, the budget that a card suggests, or a control of the slots."""
+        if not event.page.admit_change(self._lineup.elem_id, event.data):
+            return
         choices.upload_error = ""
         if event.data.name == "input":
             index = min(int(event.data.value), len(choices.inputs) - 1)

@@ -3,10 +3,9 @@ const find = (selector) => element.querySelector(selector);
 const [dialog, search] = [find("dialog"), find("[type=search]")];
 const KINDS = { chat: "Chat", comparison: "Comparison", batch: "Batch" };
 const CONFIRM = "Delete for good?";
-let drawn, pause;
+let pause;
 
-function row({ id, kind, title, updated, size, is_unsaved, is_running }) {
-  const item = find(".blank > li").cloneNode(true);
+function fillRow(item, { id, kind, title, updated, size, is_unsaved, is_running }) {
   const url = new URL(location);
   url.searchParams.set("open", id);
   item.dataset.id = id;
@@ -23,7 +22,18 @@ function render() {
   find(".keeping").textContent = keeping;
   find(".problem").textContent = problem;
   find(".none").textContent = more ? `${more} more are not listed. Search for them.` : entries.length ? "" : query ? "Nothing matches." : "Nothing here yet.";
-  if (drawn !== (drawn = JSON.stringify(entries))) find(".entries").replaceChildren(...entries.map(row));
+  drawEntries(entries);
+}
+
+// A row that is still listed stays, with its focus and any name that is being typed in it.
+function drawEntries(entries) {
+  const list = find(".entries");
+  const oldRows = new Map([...list.children].map((item) => [item.dataset.id, item]));
+  const rows = entries.map((entry) => fillRow(oldRows.get(entry.id) ?? find(".blank > li").cloneNode(true), entry));
+  for (const item of oldRows.values()) if (!rows.includes(item)) item.remove();
+  rows.forEach((item, at) => {
+    if (list.children[at] !== item) list.insertBefore(item, list.children[at] ?? null);
+  });
 }
 
 function renaming(item, on) {

@@ -22,15 +22,25 @@ function takeFocus() {
 
 function pick(control) {
   if (!control) return;
-  Unanswered.add(element, control);
-  trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
+  const time = Unanswered.add(element, control);
+  trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value, time });
 }
 
 element.addEventListener("change", ({ target }) => pick(target.closest("[data-pick]")));
+// On a closed menu, most browsers choose each entry that an arrow key passes over.
+element.addEventListener("keydown", (event) => {
+  if (!event.target.matches("select[data-opens-first]") || !event.key.startsWith("Arrow")) return;
+  try {
+    event.target.showPicker();
+    event.preventDefault();
+  } catch {
+    // Older browsers lack it, and a frame from another origin may not use it. The key then works as usual.
+  }
+});
 let pause;
 element.addEventListener("input", ({ target }) => {
   clearTimeout(pause);
-  if (target.matches(":is([type=text], textarea)[data-pick]")) pause = setTimeout(() => target === document.activeElement && trigger("typed", { name: target.dataset.pick, value: target.value }), 500);
+  if (target.matches(":is([type=text], textarea)[data-pick]")) pause = setTimeout(() => target === document.activeElement && trigger("typed", { name: target.dataset.pick, value: target.value, time: performance.now() }), 500);
 });
 // The second half of a double click would land on whatever has taken the button's place.
 element.addEventListener("click", ({ target, detail }) => detail < 2 && pick(target.closest("button[data-pick]")));

@@ -20,10 +20,14 @@ def create_panel(html: str, elem_id: str) -> gr.HTML:
     return create_widget(Path(__file__).with_name("panel.html"), html, elem_id)
 
 
-def render_select(name: str, label: str, options: dict[str, str], chosen: str) -> str:
-    """Return a select that triggers `pick` under this name. `options` maps each value to its caption."""
+def render_select(name: str, label: str, options: dict[str, str], chosen: str, opens_first: bool = False) -> str:
+    """Return a select that triggers `pick` under this name. `options` maps each value to its caption.
+
+    With `opens_first`, an arrow key opens the menu. That is for a menu in which the next choice does not undo the last.
+    """
     items = []
     for value, caption in options.items():
         selected = " selected" if value == chosen else ""
         items.append(f'<option value="{escape(value)}"{selected}>{escape(caption)}</option>')
-    return f'<select data-pick="{escape(name)}" aria-label="{escape(label)}">{"".join(items)}</select>'
+    flag = " data-opens-first" if opens_first else ""
+    return f'<select data-pick="{escape(name)}" aria-label="{escape(label)}"{flag}>{"".join(items)}</select>'

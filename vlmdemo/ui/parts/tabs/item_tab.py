@@ -242,6 +242,8 @@ class ItemTab:
         """Store a column's setting while it is still being typed, with neither a redraw nor a warning."""
 
         def store_setting(event: TabEvent) -> Updates:
+            if not event.page.admit_change(editor.elem_id, event.data):
+                return {}
             no_column_counts = range(0)  # only adding, removing and sweeping use this, and no text box asks for those
             try:
                 with self.lock_for_change(event):
@@ -303,8 +305,12 @@ class ItemTab:
 
     def listen_to_choices(self, widget: gr.HTML, trigger: Any, handler: Handler, **options: Any) -> Any:
         """Have `handler` answer the use of the controls that a widget has drawn, and return Gradio's listener."""
+
+        def handle_unless_overtaken(event: TabEvent) -> Updates:
+            return handler(event) if event.page.admit_change(widget.elem_id, event.data) else {}
+
         # They are handled one at a time, so that the replies keep their order.
-        listener = self.listen(trigger, handler, concurrency_limit=1, **options)
+        listener = self.listen(trigger, handle_unless_overtaken, concurrency_limit=1, **options)
         report_replies(listener, widget)
         return listener
 

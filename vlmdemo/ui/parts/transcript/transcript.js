@@ -126,15 +126,15 @@ function edit(item, open) {
 
 function pick(control) {
   if (!control) return;
-  Unanswered.add(element, control);
-  trigger("pick", { name: control.dataset.pick, value: control.value });
+  const time = Unanswered.add(element, control);
+  trigger("pick", { name: control.dataset.pick, value: control.value, time });
 }
 element.addEventListener("change", ({ target }) => pick(target.closest("select[data-pick]")));
 element.addEventListener("change", ({ target }) => {
   if (!target.matches("[data-box-format]")) return;
   const [turn, column] = [".exchange", ".cell"].map((part) => numberOf(target.closest(part)));
-  Unanswered.add(element, target);
-  trigger("reformat", { turn, column, box_format: target.value });
+  const time = Unanswered.add(element, target);
+  trigger("reformat", { name: `box format ${turn} ${column}`, turn, column, box_format: target.value, time });
 });
 element.addEventListener("click", ({ target }) => {
   voted = Boolean(target.closest("[data-pick=vote]"));
