@@ -28,13 +28,17 @@ FACTS = {
 OFFERS = [ModelInfo(QWEN, "Qwen3-VL", **FACTS), ModelInfo(MOLMO, "Molmo2", **FACTS)]
 
 
-@pytest.fixture
-def tab(tmp_path):
+def make_tab(tmp_path, page_tab):
     settings = Settings(data_dir=str(tmp_path), history=False)
     picker = SimpleNamespace(is_allowed=lambda model: True, list_models=lambda own: OFFERS, is_menu_open=False)
     services = Services(settings, ScriptedEngine(), picker, History(settings, tmp_path, None, None), Visitors(), None)
-    with gr.Blocks(), gr.Tab() as tab:
-        return CompareTab(services, create_hidden_field(), tab)
+    return CompareTab(services, create_hidden_field(), page_tab)
+
+
+@pytest.fixture
+def tab(tmp_path):
+    with gr.Blocks(), gr.Tab() as page_tab:
+        return make_tab(tmp_path, page_tab)
 
 
 def answered(*columns, turns=1, secret=False):
@@ -108,3 +112,12 @@ def test_a_vote_brings_the_leaderboard_and_keeps_the_name_of_its_winner(tab):
     for shown in (list_cells(item)[1]["head"], ComparisonTranscript(item).build_update()["vote"]):
         assert "Molmo2-4B" in shown
         assert "Isaac" not in shown
+
+
+def test_the_redraw_on_opening_the_tab_takes_turns_with_the_editors_changes(tmp_path):
+    with gr.Blocks() as blocks, gr.Tab() as page_tab:
+        editor = make_tab(tmp_path, page_tab)._column_editor
+    triggers = {(page_tab._id, "select"), (editor._id, "pick")}
+    opening, change = (listener for listener in blocks.fns.values() if triggers & set(listener.targets))
+    assert opening.concurrency_id == change.concurrency_id
+    assert opening.concurrency_limit == change.concurrency_limit == 1

@@ -113,7 +113,9 @@ class BatchTab(ItemTab):
 
         self.store_controls_on_input()
         self.store_columns_on_input(self._column_editor)
-        self.listen(tab.select, self._draw_setup, setup_outputs, ignore_if_lost=True, inputs={self.address_field})
+        self.listen_in_turn(
+            tab.select, self._draw_setup, outputs=setup_outputs, ignore_if_lost=True, inputs={self.address_field}
+        )
         self.listen(
             self._upload_button.upload,
             self.add_uploads,

@@ -60,8 +60,12 @@ class CompareTab(ConversationTab):
         )
         self.store_columns_on_input(self._column_editor)
         add_listener(leaderboard_section.expand, lambda: render_leaderboard(self._votes), None, self._leaderboard)
-        self.listen(
-            tab.select, self._redraw_on_select, [self._column_editor], ignore_if_lost=True, inputs={address_field}
+        self.listen_in_turn(
+            tab.select,
+            self._redraw_on_select,
+            outputs=[self._column_editor],
+            ignore_if_lost=True,
+            inputs={address_field},
         )
         for widget in (self._column_editor, self.transcript):
             self.listen_to_choices(widget, widget.pick, self.handle_pick, inputs={address_field})

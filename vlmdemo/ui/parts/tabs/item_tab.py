@@ -303,14 +303,17 @@ class ItemTab:
         } | options
         return add_listener(trigger, respond, outputs=components, **options)
 
+    def listen_in_turn(self, trigger: Any, handler: Handler, **options: Any) -> Any:
+        """Add a listener as `listen` does. Those added here take turns, so that an older redraw never arrives last."""
+        return self.listen(trigger, handler, concurrency_id=f"{self.kind} choices", concurrency_limit=1, **options)
+
     def listen_to_choices(self, widget: gr.HTML, trigger: Any, handler: Handler, **options: Any) -> Any:
         """Have `handler` answer the use of the controls that a widget has drawn, and return Gradio's listener."""
 
         def handle_unless_overtaken(event: TabEvent) -> Updates:
             return handler(event) if event.page.admit_change(widget.elem_id, event.data) else {}
 
-        # They are handled one at a time, so that the replies keep their order.
-        listener = self.listen(trigger, handle_unless_overtaken, concurrency_limit=1, **options)
+        listener = self.listen_in_turn(trigger, handle_unless_overtaken, **options)
         report_replies(listener, widget)
         return listener
 
