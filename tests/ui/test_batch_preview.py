@@ -41,7 +41,7 @@ def show(page):
 def list_menus(html):
     """Return each menu's name for `pick` and its chosen value, by its label."""
     menus = {}
-    for name, label, options in re.findall(r'<select data-pick="(.*?)" aria-label="(.*?)">(.*?)</select>', html):
+    for name, label, options in re.findall(r'<select data-pick="(.*?)" aria-label="(.*?)"[^>]*>(.*?)</select>', html):
         menus[unescape(label)] = unescape(name), unescape(re.search(r'value="([^"]*)" selected', options)[1])
     return menus
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.serving import SLOW_MS, eventually
+from tests.serving import SLOW_MS
 
 # A transcript is drawn a frame or two before the page takes its item's address, draft and step for Back.
 HAS_ADDRESS = """(selector) => {
@@ -14,17 +14,28 @@ HAS_ADDRESS = """(selector) => {
   return address?.is_blank === classList.contains("empty");
 }"""
 
+# Gradio's stream cannot tell when all events are answered: it stays open if a reply overtakes the receipt of its event.
+COUNT_EVENTS = """{
+  const [send, parse] = [fetch, JSON.parse];
+  window.eventCounts = { sent: 0, answered: 0 };
+  window.fetch = (address, options) => {
+    if (String(address).includes("/queue/join")) eventCounts.sent++;
+    return send(address, options);
+  };
+  JSON.parse = (...given) => {
+    const message = parse(...given);
+    if (message?.msg === "process_completed") eventCounts.answered++;
+    return message;
+  };
+}"""
+
 
 class Visitor:
     def __init__(self, page, url, framed=False, login=None):
         """`window` is the browser's page, and `page` the app's, which may be a frame in it."""
         self.window, self.page, self.errors, self.elsewhere = page, page, [], []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
-        self._open_requests = set()
-        page.on("request", lambda request: "/gradio_api/queue/" in request.url and self._open_requests.add(request))
-        for end in ("requestfinished", "requestfailed"):
-            page.on(end, lambda request: self._open_requests.discard(request))
-        page.on("domcontentloaded", lambda _: self._open_requests.clear())
+        page.add_init_script(COUNT_EVENTS)
         page.route(lambda address: not address.startswith(url.partition("/?")[0]), self._block)
         if framed:
             if real := os.environ.get("IFRAME_RESIZER"):  # the path of iframeResizer.js, in place of our few lines
@@ -48,7 +59,7 @@ class Visitor:
     def wait_for_replies(self, pause_ms):
         """Wait out a pause after which the page sends its events, and then until the server has answered them all."""
         self.window.wait_for_timeout(pause_ms)
-        eventually(lambda: self.window.wait_for_timeout(100) or not self._open_requests)
+        self.page.wait_for_function("eventCounts.sent === eventCounts.answered", polling=100, timeout=SLOW_MS)
 
     def start_new_chat(self):
         self.press("New")
