@@ -1,4 +1,4 @@
-"""Patches that keep Gradio from using the CPU time and the memory that the model needs.
+"""Patches to Gradio's queue, which leave CPU time and memory to the model, and keep visitors out of each other's way.
 
 All of them reach into Gradio's internals, so check them whenever Gradio's version is raised.
 """
@@ -14,6 +14,7 @@ _MAX_SESSION_IDLE_S = 60
 _MAX_UNREAD_MESSAGES = 30  # That is three seconds of an API call's stream, which sends ten a second.
 _UNREAD_STREAM_TIMEOUT_S = 300
 _UNREAD_STREAM_POLL_S = 0.2
+_PER_PAGE_PREFIX = "per page: "
 
 
 def patch_gradio(blocks: gr.Blocks) -> None:
@@ -22,6 +23,12 @@ def patch_gradio(blocks: gr.Blocks) -> None:
     blocks._queue.sleep_when_free = 0.03
     blocks._queue.progress_update_sleep_when_free = 0.1
     _pause_unread_streams(blocks)
+    _let_pages_overtake(blocks)
+
+
+def take_turns_within_page(group: str) -> dict[str, Any]:
+    """Return the options for a group of listeners that handle one event of each page at a time."""
+    return {"concurrency_id": _PER_PAGE_PREFIX + group, "concurrency_limit": 1}
 
 
 def forget_idle_sessions(blocks: gr.Blocks) -> None:
@@ -39,6 +46,26 @@ def forget_idle_sessions(blocks: gr.Blocks) -> None:
             if idle_s > _MAX_SESSION_IDLE_S:
                 state_holder.session_data.pop(session_id, None)
                 del state_holder.time_last_used[session_id]
+
+
+def _let_pages_overtake(blocks: gr.Blocks) -> None:
+    """Make the limit of `take_turns_within_page` count for each page, where Gradio counts it for all together."""
+    queue = blocks._queue
+    original_get_events = queue.get_events
+
+    def take_event_of_idle_page() -> tuple[list[Any], bool, str] | None:
+        running = {(event.session_hash, event.concurrency_id) for job in queue.active_jobs if job for event in job}
+        for group, group_queue in queue.event_queue_per_concurrency_id.items():
+            if not group.startswith(_PER_PAGE_PREFIX):
+                continue
+            for event in group_queue.queue:
+                if (event.session_hash, group) not in running:
+                    group_queue.queue.remove(event)
+                    is_batched = False
+                    return [event], is_batched, group
+        return None
+
+    queue.get_events = lambda: original_get_events() or take_event_of_idle_page()  # type: ignore[method-assign]
 
 
 def _pause_unread_streams(blocks: gr.Blocks) -> None:

@@ -33,6 +33,7 @@ from vlmdemo.ui.parts.controls.column_editor import apply_edit
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
+from vlmdemo.ui.server.gradio_patches import take_turns_within_page
 from vlmdemo.ui.server.pages import TabState, get_current_page
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor
@@ -304,8 +305,8 @@ class ItemTab:
         return add_listener(trigger, respond, outputs=components, **options)
 
     def listen_in_turn(self, trigger: Any, handler: Handler, **options: Any) -> Any:
-        """Add a listener as `listen` does. Those added here take turns, so that an older redraw never arrives last."""
-        return self.listen(trigger, handler, concurrency_id=f"{self.kind} choices", concurrency_limit=1, **options)
+        """Add a listener as `listen` does. A page's events take turns in these, so an older redraw is never last."""
+        return self.listen(trigger, handler, **take_turns_within_page(self.kind), **options)
 
     def listen_to_choices(self, widget: gr.HTML, trigger: Any, handler: Handler, **options: Any) -> Any:
         """Have `handler` answer the use of the controls that a widget has drawn, and return Gradio's listener."""
