@@ -15,6 +15,7 @@ from vlmdemo.evals.batches.grading import export_file, read_scoreboard, render_c
 from vlmdemo.evals.batches.reporting.document import format_date
 from vlmdemo.evals.batches.reporting.headline import split_conclusion
 from vlmdemo.evals.batches.reporting.report import list_column_specs
+from vlmdemo.evals.batches.reporting.significance import MIN_QUESTIONS
 from vlmdemo.evals.batches.reporting.verdict import Verdict
 from vlmdemo.evals.batches.storage.foreword import FOREWORD_JSON
 from vlmdemo.evals.batches.storage.grades import make_answer_id
@@ -147,15 +148,32 @@ def test_plain_answers_are_not_called_fields(batch):
     assert "got 2 of 3 fields and plain answers right" in batch.said
 
 
-def test_only_a_chart_on_which_the_columns_differ_is_drawn(batch):
-    write_table("cat", "cat")
-    batch.say_in_turn("cat", "cat", "cat", "dog")
+def run_with_one_wrong_answer(batch, question_count):
+    rows = "".join(f"a.png,Question {number},cat\n" for number in range(question_count))
+    Path("in/t.csv").write_text(f"file,prompt,expected\n{rows}")
+    batch.say_in_turn(*["cat"] * (2 * question_count - 1), "dog")
     batch.run(source="in/t.csv", columns=["far,seed=1", "far,seed=2"])
-    charts = re.findall("<svg.*?</svg>", render_current_summary(FOLDER))
-    assert not any("Visual tokens" in chart for chart in charts)
 
+
+def make_costs_differ(batch):
     costs = {"far,seed=1": {"visual_tokens": 100, "cost": 0.01}, "far,seed=2": {"visual_tokens": 200, "cost": 0.02}}
     FOLDER.rewrite("results.jsonl", [line | costs[line["column"]] for line in batch.lines()])
-    charts = "".join(re.findall("<svg.*?</svg>", render_current_summary(FOLDER)))
-    assert "Visual tokens" in charts
-    assert "Dollars for 1,000 answers" in charts
+
+
+def read_charts():
+    return "".join(re.findall("<svg.*?</svg>", render_current_summary(FOLDER)))
+
+
+def test_only_a_chart_on_which_the_columns_differ_is_drawn(batch):
+    run_with_one_wrong_answer(batch, MIN_QUESTIONS)
+    assert "Visual tokens" not in read_charts()
+
+    make_costs_differ(batch)
+    assert "Visual tokens" in read_charts()
+    assert "Dollars for 1,000 answers" in read_charts()
+
+
+def test_too_few_questions_for_a_winner_get_no_chart(batch):
+    run_with_one_wrong_answer(batch, MIN_QUESTIONS - 1)
+    make_costs_differ(batch)
+    assert read_charts() == ""

@@ -15,6 +15,7 @@ from vlmdemo.evals.batches.reporting.document import ModelTerms, render_models
 from vlmdemo.evals.batches.reporting.judge_summary import render_judge_summary
 from vlmdemo.evals.batches.reporting.offers import list_offers, render_offer_commands, render_offers
 from vlmdemo.evals.batches.reporting.redaction import has_host_in_name
+from vlmdemo.evals.batches.reporting.significance import MIN_QUESTIONS
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict
 from vlmdemo.evals.batches.reporting.votes_summary import render_votes_summary
@@ -92,12 +93,14 @@ def render_summary(
         for row in figures:
             del row["Failed"]
     field_figures = [format_field_figures(standing) for standing in standings]
-    plotted = [standing for standing in standings if standing.score and standing.seconds]
+    scored = [standing for standing in standings if standing.score and standing.seconds]
+    # A chart ranks the columns, which too few questions cannot do.
+    plotted = [standing for standing in scored if len(standing.scores_by_question) >= MIN_QUESTIONS]
     charts = [_render_cost_chart(plotted, attribute, metric) for attribute in _COST_AXES]
     footnote = "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
     if any(charts):
         footnote = f"The line joins the columns that nothing cheaper beats. {footnote}"
-    if plotted:
+    if scored:
         footnote = f"Scores come with 95% intervals. {footnote}"
     if any(standing.expects_places for standing in standings):
         footnote += (
