@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from tests.fake_server import WAIT
 from tests.scripted_engine import QWEN
-from tests.serving import serving
+from tests.serving import eventually, serving
 from tests.support import write_settings
 
 ENDLESS = [{"content": "So far "}, WAIT]
@@ -40,6 +40,16 @@ def let_it_be_stored(me):
     """Wait out the pause in typing after which the page hands in a draft, and then for the server to confirm it."""
     me.page.wait_for_timeout(2000)
     me.page.wait_for_function("Object.keys(Drafts.unstored()).length === 0")
+
+
+def wait_for_held(me, held, text):
+    """Return the held routes whose requests have this text, once there is one."""
+
+    def find_routes():
+        me.window.wait_for_timeout(50)  # Playwright hands over a route only during one of its calls.
+        return [route for route in held if text in route.request.post_data]
+
+    return eventually(find_routes)
 
 
 def count_pictures(body):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.fake_server import WAIT, FakeServer
 from tests.serving import as_owner, eventually, listening
 from tests.support import CAT, COFFEE
-from tests.ui.browser.served import saying, serving_models
+from tests.ui.browser.served import saying, serving_models, wait_for_held
 from tests.ui.browser.test_verdict import start
 from vlmdemo.evals.batches.preferences.voting import read_preferences
 from vlmdemo.evals.batches.storage.results import ResultsFolder
@@ -42,7 +42,7 @@ def test_files_that_are_added_while_the_page_is_still_loading_are_listed(visit, 
     with me.page.expect_response(lambda response: response.url.partition("?")[0].endswith("/upload")):
         me.page.locator("#batch-files input[type=file]").set_input_files(CAT)
     me.page.wait_for_timeout(500)  # for the upload's event, which has no batch to name yet
-    (route,) = held
+    (route,) = wait_for_held(me, held, "new_secret")
     route.fallback()
     expect(me.page.locator("#batch-list")).to_contain_text(CAT.name)
 

@@ -17,6 +17,7 @@ from tests.ui.browser.served import (
     let_it_be_stored,
     saying,
     serving_models,
+    wait_for_held,
 )
 from tests.ui.browser.visitor import Comparing
 
@@ -186,7 +187,8 @@ def test_a_file_attached_while_a_message_is_on_its_way_keeps_its_own_name(me):
         me.box.press("Enter")
     me.page.locator("#message input[type=file]").set_input_files(COFFEE)
     expect(me.page.get_by_label("Remove file")).to_have_count(2)
-    held[0].continue_()
+    (message,) = wait_for_held(me, held, "Held back")
+    message.continue_()
     expect(me.exchanges).to_have_count(1)
     expect_attached(me, COFFEE.name)
 
@@ -464,8 +466,8 @@ def test_keys_that_come_before_the_server_has_taken_a_message_do_not_send_it_aga
         me.box.press("Enter")
     for key in ("Backspace", "o", "k", "Enter"):
         me.box.press(key)
-    me.page.wait_for_timeout(500)
-    (message,) = (route for route in held if "Hello" in route.request.post_data)
+    me.page.wait_for_timeout(500)  # for a second request, which must not come
+    (message,) = wait_for_held(me, held, "Hello")
     message.continue_()
     expect(me.part("question")).to_have_text("Hello!")
     expect(me.box).to_have_value("ok")

@@ -122,7 +122,8 @@ def test_a_draft_is_as_it_was_left_after_back_and_forward(visit, url, script):
         expect(me.part("question")).to_have_text("One")
         me.page.go_forward()
         expect(me.part("question")).to_have_text("Two")
-        me.page.wait_for_timeout(1000)
+        expect(me.box).to_have_value(draft)
+        me.wait_for_replies(1000)
         assert me.box.input_value() == draft
 
 

@@ -24,7 +24,9 @@ def choices():
         gr.api(choose, api_name="choose", **take_turns_within_page("choices"))
     blocks.queue(default_concurrency_limit=None)
     patch_gradio(blocks)
-    blocks.launch(server_name="127.0.0.1", server_port=free_port(), prevent_thread_lock=True, quiet=True, ssr_mode=False)
+    blocks.launch(
+        server_name="127.0.0.1", server_port=free_port(), prevent_thread_lock=True, quiet=True, ssr_mode=False
+    )
     yield blocks, started, release
     release.set()
     blocks.close(verbose=False)
