@@ -1,6 +1,7 @@
 """The Export dialog's handlers, without a browser."""
 
 import io
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support import CAT
 from tests.ui.pages import Page, Server
 from vlmdemo.chat import saved
 from vlmdemo.core.errors import UserError
+from vlmdemo.ui.parts.controls.column_editor import _hash_models
 from vlmdemo.ui.parts.keep.export_dialog import make_file_stem
 from vlmdemo.ui.parts.tabs import conversation_display
 
@@ -66,6 +68,42 @@ def test_a_blind_round_is_not_exported_even_by_a_url_from_before_it(server, kind
         download(earlier)
     page.do("handle_pick", name="vote", value="reveal")
     assert download(ask_dialog(page, format=kind))
+
+
+def read_exported_vote(page):
+    found = re.search('<p class="vote">(.*?)</p>', download(ask_dialog(page)).decode())
+    return found and re.sub("<.*?>", "", found[1])
+
+
+@pytest.mark.parametrize(
+    ("choice", "sentence"),
+    [
+        ("1", "In a blind vote, B was better."),
+        ("tie", "In a blind vote, it was a tie."),
+        ("all_bad", "In a blind vote, all were bad."),
+        ("reveal", None),
+    ],
+)
+def test_an_export_says_how_the_blind_vote_went(server, choice, sentence):
+    page = Page(server, "comparison")
+    page.do("handle_pick", name="blind", value=True)
+    page.ask("Blind")
+    page.do("handle_pick", name="vote", value=choice)
+    assert read_exported_vote(page) == sentence
+
+
+def test_an_exported_vote_is_never_said_of_other_answers_than_it_was_cast_on(server):
+    page = Page(server, "comparison")
+    page.do("handle_pick", name="add 0", value="")
+    page.do("handle_pick", name="four_bit 2", value=True)
+    page.do("handle_pick", name="blind", value=True)
+    page.ask("Blind")
+    page.do("handle_pick", name="vote", value="1")
+    page.ask("With the names in view")
+    assert read_exported_vote(page) == "In a blind vote on the first question, B was better."
+
+    page.do("handle_pick", name="remove 0", value=_hash_models(page.item.conversation.columns))  # C becomes B.
+    assert read_exported_vote(page) is None
 
 
 @pytest.mark.parametrize(("title", "stem"), [("../a\\b:c", "a b c"), ("???", "chat"), ("猫" * 200, "猫" * 40)])

@@ -13,7 +13,7 @@ from vlmdemo.api.web_page.privacy import PublicAnswer, list_models, make_public
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.conversion import join_question, list_messages
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.history.item import make_question_title
+from vlmdemo.chat.history.item import RoundVote, make_question_title
 from vlmdemo.core.options import format_budget
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.reporting import document
@@ -43,7 +43,7 @@ def list_threads(conversation: Conversation) -> list[ModelThread]:
     return [ModelThread(column.model, list(thread)) for column, thread in pairs]
 
 
-def render_web_page(threads: Sequence[ModelThread], foreword: Foreword) -> bytes:
+def render_web_page(threads: Sequence[ModelThread], foreword: Foreword, vote: RoundVote | None = None) -> bytes:
     """Return the whole file. There must be at least one question. Without a title, the first question gives it."""
     asked = max((thread.exchanges for thread in threads), key=len)
     columns = _publish_threads(threads, asked)
@@ -58,6 +58,7 @@ def render_web_page(threads: Sequence[ModelThread], foreword: Foreword) -> bytes
         document.render_start(title, join_files(_STATIC, ["page.css"]), {"vlmdemo-export": str(VERSION)}),
         f'<main style="--columns:{len(columns)}">',
         document.render_header(title, byline, foreword.note),
+        _render_vote(vote, messages) if vote else "",
         document.render_models([answer.model for column in columns for answer in column]),
         _NO_SCRIPT,
         sections,
@@ -66,6 +67,22 @@ def render_web_page(threads: Sequence[ModelThread], foreword: Foreword) -> bytes
         document.render_end(join_files(_STATIC, ["page.js"])),
     ]
     return "\n".join(parts).encode(errors="replace")  # A text may hold a lone surrogate, which UTF-8 cannot encode.
+
+
+def _render_vote(vote: RoundVote, messages: Sequence[range]) -> str:
+    """Return the outcome of a blind vote. If more was asked afterwards, it says which questions the vote was on."""
+    voted_count = sum(1 for turns in messages if turns.start < vote.turn_count)
+    if voted_count == len(messages):
+        scope = ""
+    elif voted_count == 1:
+        scope = " on the first question"
+    else:
+        scope = f" on the first {voted_count} questions"
+    if vote.winner is None:
+        outcome = "it was a tie" if vote.outcome == "tie" else "all were bad"
+    else:
+        outcome = f"{render_letter(vote.winner)} was better"
+    return f'<p class="vote">In a blind vote{scope}, {outcome}.</p>'
 
 
 def _publish_threads(threads: Sequence[ModelThread], asked: Sequence[Exchange]) -> list[list[PublicAnswer]]:

@@ -27,6 +27,7 @@ from vlmdemo.chat.history.draft import Draft
 from vlmdemo.families.request import TASKS, Turn
 
 ItemKind = Literal["chat", "comparison", "batch"]
+VoteOutcome = Literal["better", "tie", "all_bad"]
 
 _FREE_TEXT_CONTROLS = ("prompts", "system", "fields")  # A batch's prompts, the system prompt, the fields to extract.
 _MAX_TITLE_TEXT_LENGTH = 80
@@ -49,12 +50,22 @@ class ItemSummary(NamedTuple):
     is_unsaved: bool = False  # Whether its latest changes could not be stored.
 
 
+class RoundVote(BaseModel):
+    """The vote that ended a blind round, and the answers that it was cast on."""
+
+    outcome: VoteOutcome
+    winner: int | None  # The position of the better column.
+    turn_count: int
+    answers_digest: str  # It shows whether a retry or a change of columns has replaced those answers since.
+
+
 class Round(BaseModel):
     """The state of a comparison. In a blind round, the columns are anonymous until the user has voted."""
 
     blind: bool = False  # The position of the Blind switch. It takes effect at a conversation's first message.
     secret: bool = False  # Whether the columns' identities are hidden now.
     result: str = ""  # The sentence that reports the vote.
+    vote: RoundVote | None = None
     diff: list[int] = [0, 1]  # The two columns whose answers are compared word by word.
 
 

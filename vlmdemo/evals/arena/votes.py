@@ -6,12 +6,13 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any
 
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.history.item import VoteOutcome
 from vlmdemo.chat.record import get_provenance
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.options import OPTIONS
@@ -27,7 +28,6 @@ _LOCK_TIMEOUT_S = 20
 # These options hold text that the visitor typed, which a vote does not keep.
 _TEXT_OPTIONS = [option.stored_name for option in OPTIONS if option.is_text]
 
-Outcome = Literal["better", "tie", "all_bad"]
 # A row of the table, plus "version". Under "columns" is a list with the model and settings of each column.
 Vote = dict[str, Any]
 
@@ -45,7 +45,7 @@ class VoteStore:
         """Whether anyone has voted. The first vote creates the database, so this need not open it."""
         return self._path.exists()
 
-    def add(self, conversation: Conversation, outcome: Outcome, winner: int | None) -> None:
+    def add(self, conversation: Conversation, outcome: VoteOutcome, winner: int | None) -> None:
         """Store a vote. `winner` is the index of a column, in the order in which they were shown.
 
         The conversation itself is saved too only if the settings say to keep prompts.

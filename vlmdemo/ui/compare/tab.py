@@ -7,9 +7,9 @@ import gradio as gr
 
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.chat.history.item import Item
+from vlmdemo.chat.history.item import Item, RoundVote
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.arena.blind import can_vote, shuffle_columns
+from vlmdemo.evals.arena.blind import make_vote, shuffle_columns
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.families.request import Turn
 from vlmdemo.ui.compare.blind import is_secret
@@ -105,6 +105,7 @@ class CompareTab(ConversationTab):
                 shuffle_columns(item.conversation, self.engine.device.kind)
             round_state.secret = is_blind
             round_state.result = ""
+            round_state.vote = None
 
     def check_exportable(self, item: Item) -> None:
         if is_secret(item):
@@ -211,24 +212,17 @@ class CompareTab(ConversationTab):
         if choice == "reveal":
             result = "No vote was recorded."
         else:
-            outcome = self._record_vote(item.conversation, choice)
-            result = f"Your vote is in: {outcome}."
+            vote = make_vote(item.conversation, str(choice))
+            self._votes.add(item.conversation, vote.outcome, vote.winner)
+            item.state.round.vote = vote
+            result = f"Your vote is in: {_describe_outcome(vote, item.conversation)}."
         item.state.round.secret = False
         item.state.round.result = result
         return {self._leaderboard: render_leaderboard(self._votes)}
 
-    def _record_vote(self, conversation: Conversation, choice: str) -> str:
-        """Store a vote, which is "tie", "all_bad" or the winning column's index. Return the outcome in words."""
-        winner = None if choice in ("tie", "all_bad") else int(choice)
-        is_valid_choice = winner is None or 0 <= winner < len(conversation.columns)
-        if not can_vote(conversation) or not is_valid_choice:
-            raise UserError("There is nothing to vote on: every column must have answered.")
-        if winner is not None:
-            self._votes.add(conversation, "better", winner)
-            # The name is written down now, since the column may be changed after the vote.
-            return f"{LETTERS[winner]} is better. It was {make_titles(conversation.columns)[winner]}"
-        if choice == "tie":
-            self._votes.add(conversation, "tie", winner=None)
-            return "a tie"
-        self._votes.add(conversation, "all_bad", winner=None)
-        return "all are bad"
+
+def _describe_outcome(vote: RoundVote, conversation: Conversation) -> str:
+    if vote.winner is None:
+        return "a tie" if vote.outcome == "tie" else "all are bad"
+    # The name is written down now, since the column may be changed after the vote.
+    return f"{LETTERS[vote.winner]} is better. It was {make_titles(conversation.columns)[vote.winner]}"

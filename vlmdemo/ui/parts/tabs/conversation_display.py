@@ -12,6 +12,7 @@ from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import is_schema
+from vlmdemo.evals.arena.blind import is_vote_current
 from vlmdemo.evals.batches.reporting.document import MAX_TITLE_LENGTH, Foreword
 from vlmdemo.ui.parts.keep.export_dialog import create_export_dialog, make_file_stem
 from vlmdemo.ui.parts.message_box.drafts import locate_files
@@ -142,8 +143,11 @@ class ConversationDisplay(ItemTab):
         self.check_exportable(item)
         if suffix == saved.SUFFIX:
             saved.write(item.conversation, file, foreword.title)
-        else:
-            file.write(render_web_page(list_threads(item.conversation), foreword))
+            return
+        vote = item.state.round.vote
+        if vote and not is_vote_current(vote, item.conversation):
+            vote = None
+        file.write(render_web_page(list_threads(item.conversation), foreword, vote))
 
     # Answers.
 
