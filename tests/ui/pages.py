@@ -32,7 +32,9 @@ class Server:
     def __init__(self):
         self.engine, self.uploads = ScriptedEngine(), Uploads()
         settings = Settings(device="cpu", models=(QWEN, MOLMO), history=False)
-        self.picker = ModelPicker(settings, Engine(settings).pool)
+        pool = Engine(settings).pool
+        pool.can_fit = lambda checkpoint, four_bit: True  # Otherwise the columns would depend on the free memory.
+        self.picker = ModelPicker(settings, pool)
         self.services = Services(settings, self.engine, self.picker, None, None, self.uploads)
         with gr.Blocks():
             self.tabs = {"chat": ChatTab(self.services, create_hidden_field())}
