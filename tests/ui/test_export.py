@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support import CAT
 from tests.ui.pages import Page, Server
 from vlmdemo.chat import saved
 from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.ui.parts.controls.column_editor import _hash_models
 from vlmdemo.ui.parts.keep.export_dialog import make_file_stem
 from vlmdemo.ui.parts.tabs import conversation_display
@@ -75,35 +77,62 @@ def read_exported_vote(page):
     return found and re.sub("<.*?>", "", found[1])
 
 
+def vote_blind(server, choice, column_count=2):
+    page = Page(server, "comparison")
+    for _ in range(2, column_count):
+        page.do("handle_pick", name="add 0", value="")
+    page.do("handle_pick", name="blind", value=True)
+    page.ask("Blind")
+    page.do("handle_pick", name="vote", value=choice)
+    return page
+
+
 @pytest.mark.parametrize(
     ("choice", "sentence"),
     [
-        ("1", "In a blind vote, B was better."),
-        ("tie", "In a blind vote, it was a tie."),
-        ("all_bad", "In a blind vote, all were bad."),
+        ("tie", "In one person’s blind vote, it was a tie."),
+        ("all_bad", "In one person’s blind vote, all were bad."),
         ("reveal", None),
     ],
 )
 def test_an_export_says_how_the_blind_vote_went(server, choice, sentence):
-    page = Page(server, "comparison")
-    page.do("handle_pick", name="blind", value=True)
-    page.ask("Blind")
-    page.do("handle_pick", name="vote", value=choice)
-    assert read_exported_vote(page) == sentence
+    assert read_exported_vote(vote_blind(server, choice)) == sentence
 
 
-def test_an_exported_vote_is_never_said_of_other_answers_than_it_was_cast_on(server):
-    page = Page(server, "comparison")
-    page.do("handle_pick", name="add 0", value="")
-    page.do("handle_pick", name="four_bit 2", value=True)
-    page.do("handle_pick", name="blind", value=True)
-    page.ask("Blind")
-    page.do("handle_pick", name="vote", value="1")
+def test_an_export_names_the_model_that_won_though_its_column_has_changed(server):
+    page = vote_blind(server, "1")
+    loser, winner = (column.model for column in page.item.conversation.columns)
+    name = rf"B {short_name(winner)} float32, budget \d+"
+    assert re.fullmatch(rf"In one person’s blind vote, this was better: {name}", read_exported_vote(page))
+
+    page.do("handle_pick", name="model 1", value=loser)
     page.ask("With the names in view")
-    assert read_exported_vote(page) == "In a blind vote on the first question, B was better."
+    sentence = rf"In one person’s blind vote on the first question, this was better: {name}"
+    assert re.fullmatch(sentence, read_exported_vote(page))
 
+
+def test_a_vote_is_never_said_of_other_answers_than_it_was_cast_on(server):
+    page = vote_blind(server, "1", column_count=3)
     page.do("handle_pick", name="remove 0", value=_hash_models(page.item.conversation.columns))  # C becomes B.
     assert read_exported_vote(page) is None
+    assert "B is better" not in page.transcript["vote"]
+    assert "have changed since your vote" in page.transcript["vote"]
+
+    page.do("handle_action", do="undo")
+    assert "this was better: B" in read_exported_vote(page)
+    assert "B is better" in page.transcript["vote"]
+
+    page.do("handle_action", do="undo")
+    assert page.transcript["vote"] == ""
+
+
+def test_a_column_that_has_not_answered_gives_its_model_no_second_licence(server):
+    page = Page(server, "comparison")
+    page.ask("Open")
+    for thread in page.item.conversation.threads:
+        thread[0].answer.started = replace(thread[0].answer.started, source="unlisted/weights")
+    page.do("handle_pick", name="add 0", value="")
+    assert download(ask_dialog(page)).decode().count('<span class="licence') == 2
 
 
 @pytest.mark.parametrize(("title", "stem"), [("../a\\b:c", "a b c"), ("???", "chat"), ("猫" * 200, "猫" * 40)])

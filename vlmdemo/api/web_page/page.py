@@ -17,7 +17,7 @@ from vlmdemo.chat.history.item import RoundVote, make_question_title
 from vlmdemo.core.options import format_budget
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.reporting import document
-from vlmdemo.evals.batches.reporting.document import Foreword
+from vlmdemo.evals.batches.reporting.document import Foreword, ModelTerms
 from vlmdemo.evals.batches.reporting.redaction import Redactor
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media
@@ -58,8 +58,8 @@ def render_web_page(threads: Sequence[ModelThread], foreword: Foreword, vote: Ro
         document.render_start(title, join_files(_STATIC, ["page.css"]), {"vlmdemo-export": str(VERSION)}),
         f'<main style="--columns:{len(columns)}">',
         document.render_header(title, byline, foreword.note),
-        _render_vote(vote, messages) if vote else "",
-        document.render_models([answer.model for column in columns for answer in column]),
+        _render_vote(vote, columns, messages) if vote else "",
+        document.render_models(_list_terms(columns)),
         _NO_SCRIPT,
         sections,
         f'<footer class="hint">Made with vlmdemo {__version__}. The answers are the models’ own.</footer></main>',
@@ -69,7 +69,7 @@ def render_web_page(threads: Sequence[ModelThread], foreword: Foreword, vote: Ro
     return "\n".join(parts).encode(errors="replace")  # A text may hold a lone surrogate, which UTF-8 cannot encode.
 
 
-def _render_vote(vote: RoundVote, messages: Sequence[range]) -> str:
+def _render_vote(vote: RoundVote, columns: Sequence[Sequence[PublicAnswer]], messages: Sequence[range]) -> str:
     """Return the outcome of a blind vote. If more was asked afterwards, it says which questions the vote was on."""
     voted_count = sum(1 for turns in messages if turns.start < vote.turn_count)
     if voted_count == len(messages):
@@ -79,10 +79,20 @@ def _render_vote(vote: RoundVote, messages: Sequence[range]) -> str:
     else:
         scope = f" on the first {voted_count} questions"
     if vote.winner is None:
-        outcome = "it was a tie" if vote.outcome == "tie" else "all were bad"
+        outcome = "it was a tie." if vote.outcome == "tie" else "all were bad."
     else:
-        outcome = f"{render_letter(vote.winner)} was better"
-    return f'<p class="vote">In a blind vote{scope}, {outcome}.</p>'
+        voted_answer = columns[vote.winner][0]  # The column may have another model in later turns.
+        outcome = f"this was better: {_render_name(voted_answer, render_letter(vote.winner))}"
+    return f'<p class="vote">In one person’s blind vote{scope}, {outcome}</p>'
+
+
+def _list_terms(columns: Sequence[Sequence[PublicAnswer]]) -> list[ModelTerms]:
+    """Return the models' terms. An answer knows which weights gave it, so it overrules a column that gave none."""
+    answers = [answer for column in columns for answer in column]
+    answering_names = {answer.model.name for answer in answers if answer.exchange.answer.started}
+    return [
+        answer.model for answer in answers if answer.exchange.answer.started or answer.model.name not in answering_names
+    ]
 
 
 def _publish_threads(threads: Sequence[ModelThread], asked: Sequence[Exchange]) -> list[list[PublicAnswer]]:
@@ -106,7 +116,7 @@ def _render_message(columns: Sequence[Sequence[PublicAnswer]], turns: range, pic
         for position, column in enumerate(columns):
             letter = render_letter(position) if len(columns) > 1 else ""
             content = render_answer(column[turn].exchange, pictures, link=f"turn {turn}")
-            cards += f'<article class="reply">{_render_heading(column[turn], letter)}{content}</article>\n'
+            cards += f'<article class="reply"><h3>{_render_name(column[turn], letter)}</h3>{content}</article>\n'
         html += f'<div class="answers">{cards}</div>'
         html += render_differences([column[turn].exchange for column in columns], pictures)
     return f"<section>{html}</section>\n"
@@ -127,14 +137,14 @@ def _render_attachment(media: Media, pictures: Pictures) -> str:
     return f'<figure>{image}<figcaption dir="auto">{escape(media.name)}</figcaption></figure>'
 
 
-def _render_heading(answer: PublicAnswer, letter: str) -> str:
+def _render_name(answer: PublicAnswer, letter: str) -> str:
     """Return the name of what answered. In a comparison, it has a letter and the settings that most often differ."""
-    heading = escape(answer.model.name)
+    name = escape(answer.model.name)
     if not letter:
-        return f"<h3>{heading}</h3>"
+        return name
     started = answer.exchange.answer.first_look.started
     if started:
         facts = [] if started.is_remote else [format_precision(started.precision)]
         facts.append(f"budget {started.budget}" if started.budget else f"{format_budget(None)} budget")
-        heading += f" <small>{escape(', '.join(facts))}</small>"
-    return f"<h3>{letter} {heading}</h3>"
+        name += f" <small>{escape(', '.join(facts))}</small>"
+    return f"{letter} {name}"

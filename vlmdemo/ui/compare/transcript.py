@@ -13,7 +13,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import short_name
-from vlmdemo.evals.arena.blind import can_vote
+from vlmdemo.evals.arena.blind import can_vote, is_vote_current
 from vlmdemo.ui.compare.blind import is_secret, render_blind_answers
 from vlmdemo.ui.compare.differences import render_marks_overlay, render_word_diff
 from vlmdemo.ui.parts.controls.column_editor import LETTERS
@@ -185,8 +185,11 @@ def _render_vote_bar(item: Item) -> str:
         buttons.append(_render_vote_button("reveal", "Reveal without voting", css_class="quiet"))
         return "".join(buttons)
     result = item.state.round.result
-    if not result:
+    if not result or len(item.conversation) == 0:
         return ""
+    vote = item.state.round.vote
+    if vote and not is_vote_current(vote, item.conversation):
+        result = "The answers or columns have changed since your vote."
     return f'<b>{escape(result)}</b><button class="plain" data-do="new">Next round</button>'
 
 
