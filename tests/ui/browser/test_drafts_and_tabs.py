@@ -187,10 +187,28 @@ def test_a_file_attached_while_a_message_is_on_its_way_keeps_its_own_name(me):
         me.box.press("Enter")
     me.page.locator("#message input[type=file]").set_input_files(COFFEE)
     expect(me.page.get_by_label("Remove file")).to_have_count(2)
-    (message,) = wait_for_held(me, held, "Held back")
+    message = wait_for_held(me, held, "Held back")[0]  # The new file's event has the draft's text too.
     message.continue_()
     expect(me.exchanges).to_have_count(1)
     expect_attached(me, COFFEE.name)
+
+
+def test_an_answer_that_overtakes_the_receipt_of_its_message_can_be_stopped(me, model_server):
+    held = []
+    model_server.script = ENDLESS
+    me.wait_for_replies(500)
+    me.record_updates()
+    me.page.route("**/queue/join*", lambda route: held.append(route), times=1)
+    me.box.fill("Go on")
+    me.box.press("Enter")
+    (message,) = wait_for_held(me, held, "Go on")
+    receipt = message.fetch()
+    me.setting("System prompt", "Be brief.")  # This event opens the stream, which brings the answer too.
+    me.page.wait_for_function("updates.some((update) => update.includes('So far'))")
+    message.fulfill(response=receipt)
+    expect(me.part("answer")).to_have_text("So far")
+    me.stop()
+    expect(me.page.locator("#transcript .chat.busy")).to_have_count(0)
 
 
 def test_each_tab_sends_with_the_model_and_settings_that_it_shows(me, visit, model_server):

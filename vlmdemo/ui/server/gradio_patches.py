@@ -1,4 +1,4 @@
-"""Patches to Gradio's queue, which leave CPU time and memory to the model, and keep visitors out of each other's way.
+"""Patches to Gradio's queue, which spare CPU time and memory, keep visitors apart, and keep updates from being lost.
 
 All of them reach into Gradio's internals, so check them whenever Gradio's version is raised.
 """
@@ -24,6 +24,7 @@ def patch_gradio(blocks: gr.Blocks) -> None:
     blocks._queue.progress_update_sleep_when_free = 0.1
     _pause_unread_streams(blocks)
     _let_pages_overtake(blocks)
+    _protect_undrawn_updates(blocks)
 
 
 def take_turns_within_page(group: str) -> dict[str, Any]:
@@ -66,6 +67,33 @@ def _let_pages_overtake(blocks: gr.Blocks) -> None:
         return None
 
     queue.get_events = lambda: original_get_events() or take_event_of_idle_page()  # type: ignore[method-assign]
+
+
+def _protect_undrawn_updates(blocks: gr.Blocks) -> None:
+    """Send a streamed update whole, and not as a diff, if it has other keys than the update before it.
+
+    The browser applies a diff to the earlier update in place. Messages that overtake the receipt of their event are
+    all applied before any is drawn, so a diff that deletes keys would erase an update, such as the one that shows Stop.
+    """
+    original_make_diffs = blocks.handle_streaming_diffs
+
+    def make_safe_diffs(block_fn: Any, data: list[Any], **options: Any) -> list[Any]:
+        updates = data.copy()  # Gradio puts the diffs into the list that it is given.
+        payloads = original_make_diffs(block_fn, data, **options)
+        if options["final"]:
+            return payloads
+        for index, (update, payload) in enumerate(zip(updates, payloads, strict=True)):
+            is_diff_of_dict = isinstance(update, dict) and payload is not update
+            if is_diff_of_dict and _changes_top_level_keys(payload):
+                payloads[index] = [["replace", [], update]]
+        return payloads
+
+    blocks.handle_streaming_diffs = make_safe_diffs  # type: ignore[method-assign, assignment]
+
+
+def _changes_top_level_keys(diff: list[Any]) -> bool:
+    """Return whether one of Gradio's diffs adds a key to the dict that it edits, or deletes one."""
+    return any(action in ("add", "delete") and len(path) == 1 for action, path, _ in diff)
 
 
 def _pause_unread_streams(blocks: gr.Blocks) -> None:
