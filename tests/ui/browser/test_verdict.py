@@ -107,6 +107,7 @@ def test_boxes_are_scored_against_coco_and_drawn(visit, url, script, tmp_path):
     me.press("Run the batch")
     expect(report.locator("#grid td").first).to_contain_text("✓ RightF1: 1 of 1 found", timeout=SLOW_MS)
     expect(report.locator("#scores")).to_contain_text("intersection is at least 50% of their union")
+    expect(report.get_by_label("Grade by hand")).to_be_visible()  # It comes late, and moves the rows under a click.
     report.get_by_role("button", name="Tiles, marks and command").click()
     expect(report.locator(".legend").first).to_contain_text("Expected")
     me.open_column(1)
