@@ -70,7 +70,7 @@ def _let_pages_overtake(blocks: gr.Blocks) -> None:
 
 
 def _protect_undrawn_updates(blocks: gr.Blocks) -> None:
-    """Send a streamed update whole, and not as a diff, if it has other keys than the update before it.
+    """Send a streamed update whole, and not as a diff, if the diff could erase the update before it.
 
     The browser applies a diff to the earlier update in place. Messages that overtake the receipt of their event are
     all applied before any is drawn, so a diff that deletes keys would erase an update, such as the one that shows Stop.
@@ -84,16 +84,19 @@ def _protect_undrawn_updates(blocks: gr.Blocks) -> None:
             return payloads
         for index, (update, payload) in enumerate(zip(updates, payloads, strict=True)):
             is_diff_of_dict = isinstance(update, dict) and payload is not update
-            if is_diff_of_dict and _changes_top_level_keys(payload):
+            if is_diff_of_dict and _erases_earlier_update(payload, update):
                 payloads[index] = [["replace", [], update]]
         return payloads
 
     blocks.handle_streaming_diffs = make_safe_diffs  # type: ignore[method-assign, assignment]
 
 
-def _changes_top_level_keys(diff: list[Any]) -> bool:
-    """Return whether one of Gradio's diffs adds a key to the dict that it edits, or deletes one."""
-    return any(action in ("add", "delete") and len(path) == 1 for action, path, _ in diff)
+def _erases_earlier_update(diff: list[Any], update: dict[str, Any]) -> bool:
+    """Return whether the diff that leads to an update deletes something that this update does not replace."""
+    deleted_keys = {path[0] for action, path, _ in diff if action == "delete" and len(path) == 1}
+    # A plain value replaces all of an earlier one. `gr.update` and `gr.skip` make dicts that are marked by this key.
+    are_both_plain_values = "__type__" not in update and "__type__" not in deleted_keys
+    return bool(deleted_keys) and not are_both_plain_values
 
 
 def _pause_unread_streams(blocks: gr.Blocks) -> None:
