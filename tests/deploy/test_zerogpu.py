@@ -189,7 +189,7 @@ def batch_page(space, tmp_path):
         page.set_extra_http_headers({"X-IP-Token": VISITOR})
         me = Visitor(page, space.address)
         me.open_tab("Batch")
-        page.get_by_text("Settings for all columns").click()
+        me.open_section("Settings for all columns")
         page.get_by_label("Answer length").locator("visible=true").first.fill("4")
         page.locator("#batch-files input[type=file]").set_input_files(paths)
         expect(page.locator("#batch-list")).to_contain_text(paths[-1].name, timeout=SLOW_MS)

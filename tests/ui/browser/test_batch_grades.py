@@ -98,7 +98,7 @@ def test_a_note_that_is_being_typed_outlasts_a_reload(me, report):
 def test_grades_follow_their_answers_into_a_rerun_and_a_downloaded_report(me, report, browser, tmp_path):
     me.page.keyboard.press("r")
     expect(report.locator("#keys")).to_contain_text("Saved.")
-    me.page.get_by_text("Settings for all columns").click()
+    me.open_section("Settings for all columns")
     me.page.get_by_label("Answer length").last.fill("77")
     me.press("Run the batch")
     command = report.locator("details", has_text="the command that repeats this batch")

@@ -108,7 +108,7 @@ def test_a_vote_that_never_arrives_is_shown_as_not_saved_and_outlasts_a_reload(v
 
     me = visit(url)
     report = start(me, CAT)
-    me.page.get_by_text("Settings for all columns").click()
+    me.open_section("Settings for all columns")
     me.page.get_by_label("Answer length").last.fill("8")
     me.press("Run the batch")
     report.get_by_role("button", name="Vote", exact=True).click(timeout=SLOW_MS)

@@ -301,7 +301,7 @@ def test_the_message_box_has_the_focus_at_first_and_never_takes_it_later(visit, 
     me.page.route("**/gradio_api/upload?*", lambda route: uploads.append(route))
     with me.page.expect_request("**/gradio_api/upload?*"):
         me.page.locator("#message input[type=file]").first.set_input_files(CAT)
-    me.page.get_by_text("Answer settings").click()
+    me.open_section("Answer settings")
     system_prompt = me.page.get_by_label("System prompt").first
     system_prompt.fill("Be")
     uploads[0].continue_()

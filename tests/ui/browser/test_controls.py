@@ -75,7 +75,7 @@ def set_column_and_options(me, model):
     switch_on(me, " in column 1")
     tab.get_by_text("Own prompt").first.click()
     fill(me, {"Prompt": "Say {prompt}", "System prompt": "One\nTwo"}, " of column 1")
-    tab.get_by_text("Settings for all columns").click()
+    me.open_section("Settings for all columns")
     fill(me, OPTIONS | {"Fields": "a, b"})
     switch_on(me)
 
@@ -91,14 +91,14 @@ def assert_they_last(me, tab, wanted, unfold=None):
     assert settle(me) == wanted
     me.reload()
     if unfold:
-        me.page.get_by_text(unfold).filter(visible=True).click()
+        me.open_section(unfold)
     expect_controls(me, wanted)
 
 
 def test_chat(visit, url, script, tiny_model, tmp_path):
     script.write_text("A cat.")
     me = visit(url)
-    me.page.get_by_text("Answer settings").click()
+    me.open_section("Answer settings")
     untouched = settle(me)
     me.attach(EXAMPLES / "ball.mp4")
     me.ask("One")
@@ -120,7 +120,7 @@ def test_chat(visit, url, script, tiny_model, tmp_path):
     expect(me.tiles).not_to_contain_text("page 1")
 
     other = visit(me.page.url)
-    other.page.get_by_text("Answer settings").click()
+    other.open_section("Answer settings")
     other.open_saved(me.export(saved.parent))
     expect_controls(other, stored)
 
@@ -128,7 +128,7 @@ def test_chat(visit, url, script, tiny_model, tmp_path):
 def test_compare(visit, url, script, tiny_model, tmp_path):
     script.write_text("A cat.")
     comparing = Comparing(me := visit(url))
-    me.page.get_by_text("Settings for all columns").click()
+    me.open_section("Settings for all columns")
     untouched = settle(me)
     me.page.get_by_text("Settings for all columns").click()
     comparing.ask("One")
@@ -144,14 +144,14 @@ def test_compare(visit, url, script, tiny_model, tmp_path):
 
     other = visit(url)
     other.open_saved(me.export(tmp_path))
-    other.page.get_by_text("Settings for all columns").click()
+    other.open_section("Settings for all columns")
     expect_controls(other, stored)
 
 
 def test_batch(visit, url, tiny_model):
     me = visit(url)
     me.open_tab("Batch")
-    me.page.get_by_text("Settings for all columns").click()
+    me.open_section("Settings for all columns")
     untouched = settle(me)
     me.page.get_by_text("Settings for all columns").click()
     me.page.locator("#batch-files input[type=file]").set_input_files(PDF)
@@ -163,7 +163,7 @@ def test_batch(visit, url, tiny_model):
     assert_all_were_set(untouched, wanted := settle(me))
     assert_they_last(me, "Batch", wanted, "Settings for all columns")
     other = visit(me.page.url)
-    other.page.get_by_text("Settings for all columns").click()
+    other.open_section("Settings for all columns")
     expect_controls(other, wanted)
 
 

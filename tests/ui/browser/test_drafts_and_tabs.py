@@ -224,7 +224,7 @@ def test_each_tab_sends_with_the_model_and_settings_that_it_shows(me, visit, mod
     assert model_server.bodies[-1]["model"] == "far"
     assert "Be brief." in str(model_server.bodies[-1]["messages"][0])
     me.reload()
-    me.page.get_by_text("Answer settings").click()
+    me.open_section("Answer settings")
     expect(me.page.get_by_label("System prompt").first).to_have_value("Be brief.")
 
 
@@ -459,7 +459,7 @@ def test_a_tab_that_sends_an_older_copy_of_a_draft_leaves_the_newer_one(me, visi
 
 def test_an_edit_and_a_system_prompt_that_were_typed_during_a_cut_are_kept(me):
     me.ask("One")
-    me.page.get_by_text("Answer settings").click()
+    me.open_section("Answer settings")
     me.exchanges.first.get_by_role("button", name="Edit").click()
     me.page.context.set_offline(True)
     me.exchanges.first.get_by_label("Edited message").fill("Changed")
@@ -472,7 +472,7 @@ def test_an_edit_and_a_system_prompt_that_were_typed_during_a_cut_are_kept(me):
     me.page.go_back()
     me.loaded()
     expect(me.exchanges.first.get_by_label("Edited message")).to_have_value("Changed")
-    me.page.get_by_text("Answer settings").click()
+    me.open_section("Answer settings")
     expect(me.page.get_by_label("System prompt").first).to_have_value("Be brief.")
 
 

@@ -105,7 +105,7 @@ def test_a_second_window_changes_nothing_by_looking_and_undoes_nothing_unseen(vi
     other.box.blur()
     other.page.wait_for_timeout(1000)
     me.reload()
-    me.page.get_by_text("Answer settings").click()
+    me.open_section("Answer settings")
     expect(me.page.get_by_label("Temperature").first).to_have_value("0.9")
 
 

@@ -29,6 +29,12 @@ COUNT_EVENTS = """{
   };
 }"""
 
+# Gradio draws a tab or a section when it is first opened, and resets its controls up to two frames later. That would
+# erase what Playwright types at once, since `fill`, unlike a person, does not wait to see the control.
+WAIT_FOR_RESET = """async () => {
+  for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+}"""
+
 
 class Visitor:
     def __init__(self, page, url, framed=False, login=None):
@@ -186,11 +192,22 @@ class Visitor:
 
     def open_tab(self, name):
         self.page.get_by_role("tab", name=name).click()
+        self._wait_until_usable(self.page.get_by_role("tabpanel"))
+
+    def open_section(self, name):
+        """Unfolds a section of the tab in view, such as its settings."""
+        section = self.page.locator(".gr-accordion:visible").filter(has=self.page.get_by_role("button", name=name))
+        section.get_by_role("button", name=name).click()
+        self._wait_until_usable(section.get_by_test_id("accordion-content"))
+
+    def _wait_until_usable(self, opened):
+        expect(opened.locator(".block:visible").first).to_be_visible()
+        self.page.evaluate(WAIT_FOR_RESET)
 
     def setting(self, label, value):
         control = self.page.get_by_label(label).and_(self.page.locator("input, textarea")).first
         if not control.is_visible():
-            self.page.get_by_text("Answer settings").click()
+            self.open_section("Answer settings")
         control.fill(str(value))
         control.blur()
 
