@@ -16,6 +16,7 @@ PAGE_SCRIPTS = (
     "static/browser_storage.js",
     "parts/message_box/drafts.js",
     "static/unanswered.js",
+    "static/reply_stream.js",
     "static/fill.js",
     "static/frame.js",
     "static/page.js",

@@ -1,5 +1,6 @@
 """On a slow connection, the reply to an earlier event arrives after the visitor has changed a control."""
 
+import itertools
 import re
 
 import pytest
@@ -167,3 +168,27 @@ def test_a_change_that_fails_on_its_way_is_not_shown_as_made(visit, url):
     line.wait_for(1)
     line.held.pop().fulfill(status=503, json={"detail": "The queue is full."})
     expect(blind).not_to_be_checked()
+
+
+def test_a_message_is_answered_when_its_receipt_overtakes_the_end_of_the_stream_before(visit, url, script):
+    script.write_text("A cat.")
+    me, streams, seeds = visit(url), [], itertools.count()
+    me.open_section("Answer settings")
+    me.wait_for_replies(1000)
+    me.window.route("**/queue/data*", lambda route: streams.append(route), times=1)
+
+    def start_stream():
+        """If a stream is still open, the first event ends it, and the second opens another."""
+        me.setting("Seed", next(seeds))
+        me.window.wait_for_timeout(500)
+        return streams
+
+    (stream,) = eventually(start_stream)
+    whole_stream = stream.fetch()
+    assert "close_stream" in whole_stream.text()
+    me.box.fill("What is it?")
+    with me.page.expect_response(lambda reply: "/join" in reply.url and "What is it?" in reply.request.post_data):
+        me.box.press("Enter")
+    me.window.wait_for_timeout(500)  # for the page to read the receipt
+    stream.fulfill(response=whole_stream)
+    expect(me.part("answer")).to_have_text("A cat.")
