@@ -491,6 +491,23 @@ def test_keys_that_come_before_the_server_has_taken_a_message_do_not_send_it_aga
     expect(me.box).to_have_value("ok")
 
 
+def test_a_sent_message_leaves_the_box_when_its_whole_answer_arrives_at_once(me):
+    held = []
+    me.wait_for_replies(500)
+    me.box.fill("Hello!")
+    me.page.route("**/queue/join*", lambda route: held.append(route), times=1)
+    me.box.press("Enter")
+    (message,) = wait_for_held(me, held, "Hello")
+    for key in ("Backspace", "o", "k"):
+        me.box.press(key)
+    receipt = message.fetch()
+    me.setting("Seed", 1)  # This event opens the stream, which brings the answer too.
+    me.wait_for_replies(500)
+    message.fulfill(response=receipt)
+    expect(me.part("answer")).to_have_text("A cat.")
+    expect(me.box).to_have_value("ok")
+
+
 def test_a_double_click_removes_one_attachment(me):
     me.attach(CAT, COFFEE)
     me.page.locator("#message .thumbnail-wrapper").first.hover()

@@ -9,7 +9,7 @@ const Drafts = (() => {
   const drafts = Session.read(STORAGE_KEY); // by item id
   const tabs = {}; // by kind: { address, view, boxKeys, early, beforeNew }
   const uploads = new Map(); // Gradio's descriptions of the files that were uploaded from this page, by key
-  const sending = new Map(); // by draft, until the server answers: { since, untouched: the characters not edited since }
+  const sending = new Map(); // by draft, until the server takes it: { since, untouched: the characters not edited since }
   const ownIds = new Set(); // of the drafts that this opening of the page has written
   let onChange = () => {};
 
@@ -243,9 +243,11 @@ const Drafts = (() => {
       for (const kind of Object.keys(tabs)) if (current(kind) === draft) paint(kind);
     },
 
-    // The server has answered a message, whether it took it or not.
+    // The server has answered a message, whether it took it or not, so Enter may send again.
+    // The record stays, since the server's request to take out what was sent may be applied after this.
     endSending(kind) {
-      sending.delete(current(kind));
+      const message = sending.get(current(kind));
+      if (message) message.since = -Infinity;
     },
 
     // Keep the attached files in the browser too, since the server has not been able to store them.
