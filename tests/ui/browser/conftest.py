@@ -12,7 +12,8 @@ expect.set_options(timeout=30_000)
 def browser():
     """It ends with each module, since Playwright's event loop would break a later test that starts its own."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_chromium())
+        # With a report's frame in a process of its own, a click straight after a scroll can go to the page around it.
+        yield playwright.chromium.launch(executable_path=find_chromium(), args=["--disable-site-isolation-trials"])
 
 
 @pytest.fixture(scope="package")

@@ -25,7 +25,8 @@ def me(visit, url, script):
 def report(me):
     report = start(me, CAT, COFFEE)
     me.press("Run the batch")
-    report.get_by_label("Grade by hand").check(timeout=SLOW_MS)
+    me.wait_for_report()
+    report.get_by_label("Grade by hand").check()
     return report
 
 
@@ -103,6 +104,7 @@ def test_grades_follow_their_answers_into_a_rerun_and_a_downloaded_report(me, re
     me.press("Run the batch")
     command = report.locator("details", has_text="the command that repeats this batch")
     expect(command).to_contain_text("--max-new-tokens=77", timeout=SLOW_MS)
+    me.wait_for_report()
     report.get_by_label("Grade by hand").check()
     cell(report, 3).get_by_role("button", name="Wrong").click()
     expect(report.locator("#keys")).to_contain_text("Saved.")

@@ -52,6 +52,7 @@ def run_two_columns(me, model_server):
     report = start(me, CAT, COFFEE)
     me.press("Run the batch")
     expect(me.page.locator("#batch-outcome")).to_contain_text("4 cells done")
+    me.wait_for_report()
     return report
 
 

@@ -44,6 +44,7 @@ class SlowLine:
 
 def test_opening_the_tab_does_not_undo_what_is_set_straight_afterwards(visit, url):
     me = visit(url)
+    me.wait_for_replies(1000)
     line = SlowLine(me)
     Comparing(me)
     line.wait_for(1)

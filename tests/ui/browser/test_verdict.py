@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.serving import SLOW_MS, serving
+from tests.serving import serving
 from tests.support import CAT, COFFEE, DATA
 from tests.ui.browser.visitor import Comparing
 
@@ -53,7 +53,8 @@ def test_free_text_is_graded_blind_by_keyboard_and_the_grades_last(visit, url, s
     report = start(me, CAT, COFFEE)
     expect(me.page.locator("#batch-plan")).to_contain_text("Nothing will be scored")
     me.press("Run the batch")
-    report.get_by_label("Grade by hand").check(timeout=SLOW_MS)
+    me.wait_for_report()
+    report.get_by_label("Grade by hand").check()
     report.get_by_label("Blind").check()
     expect(report.locator("#grid")).not_to_contain_text("molmo2")
     for key in ("n", "o", "k", "Enter", "r", "r", "w", "w"):
@@ -72,7 +73,8 @@ def test_unsure_answers_come_first_and_take_one_key_each(visit, url, script, tmp
     me = visit(url)
     report = start(me, CAT, DATA / "inputs/two_pages.pdf", tmp_path / "table.csv")
     me.press("Run the batch")
-    expect(report.locator(".verdict")).to_contain_text("2 unsure answers could change the winner", timeout=SLOW_MS)
+    me.wait_for_report()
+    expect(report.locator(".verdict")).to_contain_text("2 unsure answers could change the winner")
     first_row = report.locator("#grid tbody tr").first
     expect(first_row.locator("td")).to_contain_text(["? Unsure", "? Unsure"])
     expect(first_row.locator("th img")).to_have_count(2)
@@ -92,7 +94,8 @@ def test_a_failed_cell_does_not_name_its_model_in_blind_grading(visit, url, scri
     me = visit(url)
     report = start(me, CAT, tmp_path / "table.csv")
     me.press("Run the batch")
-    report.get_by_label("Grade by hand").check(timeout=SLOW_MS)
+    me.wait_for_report()
+    report.get_by_label("Grade by hand").check()
     report.get_by_label("Blind").check()
     expect(report.locator("#grid td .problem")).to_have_text(["No answer", "No answer"])
 
@@ -105,7 +108,8 @@ def test_boxes_are_scored_against_coco_and_drawn(visit, url, script, tmp_path):
     me = visit(url)
     report = start(me, CAT, tmp_path / "coco.json")
     me.press("Run the batch")
-    expect(report.locator("#grid td").first).to_contain_text("✓ RightF1: 1 of 1 found", timeout=SLOW_MS)
+    me.wait_for_report()
+    expect(report.locator("#grid td").first).to_contain_text("✓ RightF1: 1 of 1 found")
     expect(report.locator("#scores")).to_contain_text("intersection is at least 50% of their union")
     expect(report.get_by_label("Grade by hand")).to_be_visible()  # It comes late, and moves the rows under a click.
     report.get_by_role("button", name="Tiles, marks and command").click()

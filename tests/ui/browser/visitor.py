@@ -29,9 +29,7 @@ COUNT_EVENTS = """{
   };
 }"""
 
-# Gradio draws a tab or a section when it is first opened, and resets its controls up to two frames later. That would
-# erase what Playwright types at once, since `fill`, unlike a person, does not wait to see the control.
-WAIT_FOR_RESET = """async () => {
+WAIT_THREE_FRAMES = """async () => {
   for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
 }"""
 
@@ -201,8 +199,17 @@ class Visitor:
         self._wait_until_usable(section.get_by_test_id("accordion-content"))
 
     def _wait_until_usable(self, opened):
+        """Gradio draws what is first opened, and resets its controls up to two frames later.
+
+        That would erase what Playwright types at once, since `fill`, unlike a person, does not wait to see the control.
+        """
         expect(opened.locator(".block:visible").first).to_be_visible()
-        self.page.evaluate(WAIT_FOR_RESET)
+        self.page.evaluate(WAIT_THREE_FRAMES)
+
+    def wait_for_report(self):
+        """Wait for a batch's report, and for the page to scroll to it, which would move it from under a click."""
+        expect(self.page.locator("#batch-outcome iframe")).to_be_visible(timeout=SLOW_MS)
+        self.page.evaluate(WAIT_THREE_FRAMES)
 
     def setting(self, label, value):
         control = self.page.get_by_label(label).and_(self.page.locator("input, textarea")).first
