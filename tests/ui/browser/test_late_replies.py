@@ -126,6 +126,24 @@ def test_the_later_of_two_choices_stays_in_whichever_order_they_arrive(visit, ur
     assert menu.input_value() == first_value
 
 
+def test_a_late_redraw_of_the_selector_leaves_the_model_that_was_chosen_since(visit, url, script, tiny_model):
+    script.write_text("A cat.")
+    me, held = visit(url), []
+    me.wait_for_replies(1000)
+    me.window.route(EVENTS, lambda route: held.append(route), times=1)
+    me.page.locator("#selector .current").click()
+    (refresh,) = eventually(lambda: me.window.wait_for_timeout(50) or held)
+    receipt = refresh.fetch()  # The page draws a reply only once it has its receipt.
+    me.window.wait_for_timeout(500)
+    me.page.locator(f'#selector tr[data-model="{tiny_model("molmo2")}"]').click()
+    expect(me.page.locator("#selector dialog")).to_be_hidden()
+    refresh.fulfill(response=receipt)
+    me.wait_for_replies(500)
+    expect(me.page.locator("#selector .name")).to_have_text("molmo2")
+    me.ask("Who answers?")
+    expect(me.part("facts")).to_contain_text("molmo2")
+
+
 def test_a_late_search_of_the_history_leaves_a_new_name_that_is_being_typed(visit, url, script):
     script.write_text("A cat.")
     me = visit(url)

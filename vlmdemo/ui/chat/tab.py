@@ -218,10 +218,13 @@ class ChatTab(ConversationTab):
 
     def _draw_selector(self, event: TabEvent, **extra_fields: Any) -> Updates:
         tab_state = event.tab_state
+        # The time is taken before the model is read. By it, the browser drops a redraw that a choice has overtaken.
+        began_at = time.time()
+        model = tab_state.model
         tab_state.loaded_models = self.picker.list_loaded_models()
-        value = build_selector_value(self.picker, event.visitor, tab_state.model, tab_state.controls["four_bit"])
+        value = build_selector_value(self.picker, event.visitor, model, tab_state.controls["four_bit"])
         # The browser sends "model" back with each event. The initial value lacks it, so that a stored model wins.
-        return {self.selector: value | {"model": tab_state.model} | extra_fields}
+        return {self.selector: value | {"model": model, "began_at": began_at} | extra_fields}
 
     def _draw_selector_if_outdated(self, event: TabEvent) -> Updates:
         if event.tab_state.loaded_models == self.picker.list_loaded_models():

@@ -1,6 +1,7 @@
 // Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
 const find = (selector) => element.querySelector(selector);
 let request = 0;
+let chosenAt = 0; // when the server took the latest choice, by its own clock
 
 function choose(model) {
   find(".problem").textContent = "";
@@ -10,6 +11,8 @@ function choose(model) {
 
 function render() {
   const view = props.value;
+  if (view.reply) chosenAt = view.began_at;
+  if (view.began_at < chosenAt) return;
   const focused = document.activeElement?.closest("tr[data-model]")?.dataset.model;
   fill(find(".name"), view.name, "textContent");
   find(".name").dataset.model = view.model ?? "";
