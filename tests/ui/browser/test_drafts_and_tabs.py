@@ -392,7 +392,8 @@ def test_a_regions_cost_recovers_from_a_broken_reply(me):
 def test_the_region_bar_works_by_keyboard_and_takes_typed_times(me):
     me.attach(EXAMPLES / "ball.mp4")
     me.press("Region")
-    me.tiles.get_by_label("From", exact=True).press("End")
+    expect(start := me.tiles.get_by_label("From", exact=True)).to_be_visible()
+    start.press("End")
     expect(me.tiles.locator(".region output")).to_contain_text("to 5.00 s")
     me.tiles.get_by_label("Start in seconds").fill("1.25")
     me.page.keyboard.press("Tab")

@@ -141,6 +141,7 @@ def test_the_start_of_a_span_can_be_dragged_back_from_the_end(visit, url, clip):
     viewer = me.tiles.locator("vlm-viewer")
     viewer.get_by_role("button", name="Region").click()
     start = viewer.get_by_label("From", exact=True).first
+    expect(start).to_be_visible()
     start.press("End")
     expect(start).to_have_css("z-index", "1")
     box = start.bounding_box()
