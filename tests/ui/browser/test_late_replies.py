@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.serving import eventually
 from tests.support import CAT, COFFEE
+from tests.ui.browser.served import wait_for_held
 from tests.ui.browser.visitor import Comparing
 
 pytestmark = pytest.mark.browser
@@ -132,7 +133,7 @@ def test_a_late_redraw_of_the_selector_leaves_the_model_that_was_chosen_since(vi
     me.wait_for_replies(1000)
     me.window.route(EVENTS, lambda route: held.append(route), times=1)
     me.page.locator("#selector .current").click()
-    (refresh,) = eventually(lambda: me.window.wait_for_timeout(50) or held)
+    (refresh,) = wait_for_held(me, held, "chat")
     receipt = refresh.fetch()  # The page draws a reply only once it has its receipt.
     me.window.wait_for_timeout(500)
     me.page.locator(f'#selector tr[data-model="{tiny_model("molmo2")}"]').click()
